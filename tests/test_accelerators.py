@@ -83,7 +83,7 @@ def _compiler():
 @pytest.mark.slow
 @pytest.mark.usefixtures("_compiler")
 def test_a_population_compiles_for_a_tpu_with_no_collective():
-    changes = {"sweep.seed": list(range(14)), "engine.buckets": 2, "engine.memory_gb": 0.02}
+    changes = {"sweep.seed": list(range(14)), "engine.memory_gb": 0.02}
     target = plan(SMALL, changes, target="v5e-8").target
     trial = target.trial
     assert (target.hosts, target.chips_per_host) == (1, 8)

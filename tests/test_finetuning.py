@@ -29,6 +29,7 @@ from pe_research.tasks import parse_task
 from pe_research.training.data import Source
 from pe_research.training.population import Population
 from pe_research.training.step import initial_state, train_step
+from pe_research.training.tactics import Tactics
 from pe_research.training.trained import TrainedModel, _continued
 from pe_research.training.transfer import vocabulary_of
 
@@ -295,7 +296,7 @@ def test_frozen_weights_escape_constraints_and_the_clipped_norm():
             name: 0 * array + 1e-9 for name, array in state.weights["encoding"]["layer0"].items()
         }
         batch = Source.of(recipe, 6, 2).batch(make_key(0), jax.numpy.asarray(6))
-        return state, train_step(recipe, (6,), state, member, batch, 6, 0)[0]
+        return state, train_step(recipe, 6, Tactics(), state, member, batch, 0)[0]
 
     before, after = before_and_after()
     jax.tree.map(np.testing.assert_array_equal, *(s.weights["encoding"] for s in (before, after)))

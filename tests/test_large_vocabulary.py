@@ -16,6 +16,7 @@ from pe_research.training.data import per_example
 from pe_research.training.recipes import make_recipe
 from pe_research.training.settings import EvalSettings, TrainSettings
 from pe_research.training.step import batch_loss
+from pe_research.training.tactics import Tactics
 from pe_research.training.text import text_example
 
 VOCAB = 50_000
@@ -35,8 +36,9 @@ def recipe():
     return make_recipe(Words(), parse_encoding("none"), model, train)
 
 
-def scorer(recipe):
-    return jax.jit(functools.partial(text_evaluation.score_windows, recipe, EvalSettings()))
+def scorer(recipe, length=11):
+    known = recipe, EvalSettings(), length, Tactics()
+    return jax.jit(functools.partial(text_evaluation.score_windows, *known))
 
 
 def shapes(recipe):
@@ -59,7 +61,7 @@ def test_a_gather_and_a_head_in_blocks_change_no_score(recipe, monkeypatch):
 
 def test_scoring_holds_no_array_of_length_by_vocabulary(recipe):
     window = np.zeros((1, 32_768), np.int32)
-    program = scorer(recipe).lower(shapes(recipe), window, PLACE).compile()
+    program = scorer(recipe, window.size).lower(shapes(recipe), window, PLACE).compile()
     assert program.memory_analysis().temp_size_in_bytes < 4 * window.size * VOCAB / 10
 
 

@@ -14,7 +14,7 @@ from pe_research.sweep import plan, run_sweep
 from pe_research.training import memory
 from pe_research.training.buckets import evaluation_buckets, forward_seconds
 from pe_research.training.cost import unit_cost
-from pe_research.training.devices import Room, bytes_needed, fit
+from pe_research.training.devices import Room, fit
 from pe_research.training.population import Population
 from pe_research.training.settings import EvalSettings
 from pe_research.training.targets import Target, most_that_fit
@@ -153,7 +153,7 @@ def test_a_population_that_the_compiler_refuses_goes_in_passes():
                 raise jax.errors.JaxRuntimeError(error)
             return program
 
-        return fit(compile_for, 30, 8, Room(1e9))[0].size
+        return fit(compile_for, 30, 8, Room(1e9)).placement.size
 
     assert refusing(above=9) == 8
     for arguments in [(0,), (9, "INTERNAL: another fault")]:
@@ -164,6 +164,7 @@ def test_a_population_that_the_compiler_refuses_goes_in_passes():
 @pytest.mark.slow
 def test_counts_and_disk_are_those_of_a_real_sweep(tmp_path, monkeypatch):
     changes = {"sweep.seed": list(range(8)), "engine.population": 3, "encoding": "rope"}
+    changes |= {"engine.buckets": 2}
     changes |= {"model.dropout": 0.0, "model.width": 32, "train.steps": 100}
     changes |= {"train.checkpoint_every": 100, "eval.lengths": list(range(1, 21))}
     programs, compile_ = set(), jax.stages.Lowered.compile
@@ -176,8 +177,8 @@ def test_counts_and_disk_are_those_of_a_real_sweep(tmp_path, monkeypatch):
     runs, planned = run_sweep(TINY, tmp_path, changes, workers=1).runs, plan(TINY, changes)
 
     assert (planned.runs, planned.units) == (len(runs), runs.unit.nunique()) == (8, 3)
-    training = sum("train_chunk" in text.partition("\n")[0] for text in programs)
-    assert planned.training_compiles == training == 2  # Units of 3, 3 and 2 runs.
+    training = sum("train_members" in text.partition("\n")[0] for text in programs)
+    assert planned.training_compiles == training == 2  # Units of 3, 3 and 2 runs share them.
     assert planned.scoring_compiles == len(programs) - training
     disk = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
     assert planned.disk_bytes == pytest.approx(disk, rel=0.25)
@@ -188,8 +189,8 @@ def test_memory_is_within_a_factor_of_two_of_the_cpu_compilers():
     recipe = recipe_of(
         encoding="sinusoidal", model__layers=2, train__batch_size=64, train__max_length=40
     )
-    _, program = Population(recipe, members_of([0, 1]), (40,), Room(1e12)).compiled
-    assert 0.5 < 2 * memory.training_bytes(recipe) / bytes_needed(program) < 2
+    program = Population(recipe, members_of([0, 1]), (40,), Room(1e12)).program()
+    assert 0.5 < 2 * memory.training_bytes(recipe) / program.bytes_needed < 2
 
 
 def test_the_disk_estimate_counts_scores_by_position(tmp_path):

@@ -115,7 +115,7 @@ def run_out_of_memory_above(members, monkeypatch):
     train = Population.train
 
     def greedy(self, *arguments):
-        if self.compiled[0].size > members:
+        if self.room.members > members:
             jnp.ones((2**29, 2**29)).block_until_ready()
         return train(self, *arguments)
 
@@ -126,7 +126,8 @@ def run_out_of_memory_above(members, monkeypatch):
 def test_a_unit_that_runs_out_of_memory_is_split(originals, tmp_path, monkeypatch):
     run_out_of_memory_above(1, monkeypatch)
     split = run_sweep(CONFIG, tmp_path, workers=1)
-    assert not split.failed and split.runs.population.tolist() == [1, 1]
+    (record,) = tmp_path.glob("units/*/split.json")
+    assert not split.failed and json.loads(record.read_text())["members"] == 1
     whole = pd.read_csv(originals / "finished/curves.csv")
     assert split.curves.run_id.tolist() == whole.run_id.tolist()
     np.testing.assert_allclose(split.curves.value, whole.value, atol=1e-5)

@@ -14,6 +14,7 @@ from pe_research.tasks import known_tasks
 from pe_research.training.data import Source
 from pe_research.training.evaluation import score_batch
 from pe_research.training.step import batch_loss
+from pe_research.training.tactics import Tactics
 
 STUDY = expand("randomized_study")
 TASKS, ENCODINGS = (STUDY.config["sweep"][key] for key in ("task", "encoding"))
@@ -38,7 +39,7 @@ def test_every_encoding_traces_at_the_longest_training_and_test_lengths(task):
     for recipe in recipes:
         weights = jax.eval_shape(recipe.model.init, key)
         loss, _ = jax.eval_shape(functools.partial(batch_loss, recipe, 40), weights, short, key, 0)
-        score = functools.partial(score_batch, recipe, STUDY.evaluation, 500)
+        score = functools.partial(score_batch, recipe, STUDY.evaluation, 500, Tactics())
         assert loss.shape == ()
         assert jax.eval_shape(score, weights, long, np.zeros(4, np.int32)).shape == (64, 4)
 

@@ -18,7 +18,7 @@ from pe_research.models import ModelSettings
 from pe_research.sweep.expansion import expand
 from pe_research.tasks import TextTask
 from pe_research.tasks.text.text import Text
-from pe_research.training.devices import Placement, Room, bytes_needed
+from pe_research.training.devices import Placement, Room
 from pe_research.training.feeds import training_feed
 from pe_research.training.memory import scoring_bytes
 from pe_research.training.recipes import make_recipe
@@ -115,7 +115,7 @@ def test_scores_are_those_of_a_plain_loop_over_windows():
 def test_training_windows_come_from_the_training_stream_by_seed_and_step():
     def chunk(encoding, seeds, first):
         feed = training_feed(recipe_of(encoding), Placement.of(3, 4, Room(1e9)))
-        return np.asarray(feed.make(np.array(seeds), first, first + 5)[0].tokens[:5])
+        return np.asarray(feed.make(np.array(seeds), first, first + 5).tokens[:5])
 
     tokens = chunk("alibi", [0, 1, 0], 0)
     assert tokens.shape == (5, 3, 4, 9) and (tokens[..., 0] == 13).all()
@@ -129,9 +129,7 @@ def test_training_reads_a_corpus_that_was_edited_in_between(tmp_path):
     for letter in "ab":
         (tmp_path / "corpus.txt").write_text(letter * 999 + "." * (letter == "b"))
         recipe = recipe_of(task=Text(path=str(tmp_path / "corpus.txt")))
-        batches, _ = training_feed(recipe, Placement.of(1, 4, Room(1e9))).make(
-            np.zeros(1, int), 0, 1
-        )
+        batches = training_feed(recipe, Placement.of(1, 4, Room(1e9))).make(np.zeros(1, int), 0, 1)
         assert (batches.tokens[0, ..., 1:] == ord(letter)).all()
 
 
@@ -207,6 +205,6 @@ def test_settings_that_do_not_suit_text_are_refused():
 def test_a_small_decoder_is_scored_on_32768_tokens_in_under_1_gb(encoding):
     recipe = recipe_of(encoding, layers=2, width=64, heads=4)
     weights = jax.eval_shape(jax.vmap(lambda seed: recipe.model.init(make_key(seed))), np.arange(1))
-    _, program = TextEvaluator(recipe, EvalSettings(), Room(2e9))._compile(weights, 32768)
-    assert bytes_needed(program) < 1e9
-    assert 0.1 < scoring_bytes(recipe, EvalSettings(lengths=(32768,))) / bytes_needed(program) < 3
+    program = TextEvaluator(recipe, EvalSettings(), Room(2e9, cores=1)).program(weights, 32768)
+    assert program.bytes_needed < 1e9
+    assert 0.1 < scoring_bytes(recipe, EvalSettings(lengths=(32768,))) / program.bytes_needed < 3

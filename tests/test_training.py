@@ -15,9 +15,11 @@ from pe_research.training import buckets, evaluation
 from pe_research.training.data import Source, length_at
 from pe_research.training.devices import Room
 from pe_research.training.evaluation import Evaluator
+from pe_research.training.feeds import training_feed
 from pe_research.training.optimizer import optimizer, schedule
 from pe_research.training.population import Population
 from pe_research.training.settings import EvalSettings, TrainSettings
+from pe_research.training.tactics import Tactics
 
 STEPS, AMPLE = 20, 1e9
 # The stated tolerance between population sizes, buckets and device counts, after 20 steps.
@@ -26,8 +28,8 @@ RECIPE = recipe_of()
 MEMBERS = members_of([3, 4, 3, 5], [1e-3, 1e-3, 3e-3, 1e30])
 
 
-def trained(recipe, members, edges=(6,), memory=AMPLE):
-    population = Population(recipe, members, edges, Room(memory))
+def trained(recipe, members, edges=(6,), memory=AMPLE, cores=0):
+    population = Population(recipe, members, edges, Room(memory, cores=cores))
     return population, *population.train(population.initial_state(), 0, STEPS)
 
 
@@ -53,12 +55,29 @@ def test_a_member_matches_the_same_run_alone_in_other_buckets(together):
         assert abs(alone.weights["embedding"] - state.weights["embedding"][other]).max() > 1e-3
 
 
+def test_members_on_threads_and_in_micro_batches_match_those_mapped_together(together, monkeypatch):
+    monkeypatch.setattr(Tactics, "micro_batch", lambda *_: 2)
+    population, apart, metrics = trained(RECIPE, MEMBERS, cores=2)
+    assert population.placement.size == 1 and apart.diverged_at.tolist() == [0, 0, 0, 1]
+    assert_close(apart.weights, together[1].weights)
+    assert_close(pick(metrics, [0, 1, 2]), pick(together[2], [0, 1, 2]))
+    weights = pick(apart.weights, [0, 1])
+    assert_close(scores_of(weights, [5], cores=2), scores_of(weights, [5]))
+
+
+def test_the_state_is_donated(together):
+    population = together[0]
+    _, [(state, members)] = next(population.placement.passes((together[1], MEMBERS)))
+    chunk = training_feed(RECIPE, population.placement).make(members.seed, 0, 1)
+    population.program().compiled(state, members, chunk, np.zeros(2, np.int32))
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+
+
 def test_little_memory_means_several_passes_with_the_same_results(together):
     population, state, _ = together
-    usage = population.compiled[1].memory_analysis()
-    memory = 0.6 * (usage.temp_size_in_bytes + usage.argument_size_in_bytes)
+    memory = 0.6 * population.program().bytes_needed
     cramped, in_passes, _ = trained(RECIPE, pick(MEMBERS, [0, 1, 2]), memory=memory)
-    assert (population.compiled[0].size, cramped.compiled[0].size) == (4, 2)
+    assert (population.placement.size, cramped.placement.size) == (4, 2)
     assert_close(in_passes.weights, pick(state.weights, [0, 1, 2]))
 
 
@@ -178,16 +197,20 @@ def test_long_runs_get_more_buckets_and_the_last_holds_the_longest():
         buckets.training_buckets(recipe_of(train__steps=n, train__max_length=40), 30)
         for n in (20, 10**6)
     )
-    assert (short, long) == ((40,), (5, 10, 15, 20, 25, 30, 35, 40))
+    assert (short, long) == ((40,), tuple(range(2, 41, 2)))
+    hour = recipe_of(train__steps=10**5, train__max_length=40)
+    assert 1 < len(buckets.training_buckets(hour, 3000, accelerators=1)) < 20
     groups = buckets.evaluation_buckets(RECIPE, range(1, 501), passes=1000)
     assert 1 < len(groups) < 50 and [n for group in groups for n in group] == list(range(1, 501))
     left = [n for group in groups[:-1] for n in group]
     assert buckets.evaluation_buckets(RECIPE, left, passes=1000) == groups[:-1]
 
 
-def scores_of(weights, lengths, recipe=RECIPE, **settings):
+def scores_of(weights, lengths, recipe=RECIPE, cores=0, **settings):
     evaluator = Evaluator(
-        recipe, EvalSettings(**{"examples": 24, "batch_size": 16} | settings), Room(AMPLE)
+        recipe,
+        EvalSettings(**{"examples": 24, "batch_size": 16} | settings),
+        Room(AMPLE, cores=cores),
     )
     return {(split, n): metrics for split, n, metrics, _ in evaluator.score(weights, lengths)}
 
@@ -230,6 +253,6 @@ def test_the_study_model_is_scored_on_1500_tokens_in_under_2_gb(spec):
     place = np.zeros(4, np.int32)
     batch = jax.eval_shape(Source.of(recipe, 500, 64).batch, make_key(0), 500)
     weights = jax.eval_shape(recipe.model.init, make_key(0))
-    score = jax.jit(evaluation.score_batch, static_argnums=(0, 1, 2))
-    program = score.lower(recipe, EvalSettings(), 500, weights, batch, place).compile()
+    score = jax.jit(evaluation.score_batch, static_argnums=(0, 1, 2, 3))
+    program = score.lower(recipe, EvalSettings(), 500, Tactics(), weights, batch, place).compile()
     assert program.memory_analysis().temp_size_in_bytes < 2e9

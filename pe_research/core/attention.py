@@ -1,15 +1,20 @@
 """Attention through an encoding's hooks, for one example."""
 
+import math
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pe_research.core import cudnn
 from pe_research.core.context import Context
 from pe_research.core.encoding import Encoding, Keys, Params, Queries, Scores
+from pe_research.core.softmax_attention import softmax_attention
 
 Value = TypeVar("Value")
+
+_NEED_WEIGHTS = ("dot", "logits", "weights", "mix")
 
 
 class Attended(NamedTuple):
@@ -30,15 +35,21 @@ def attend(
     v: Keys,
     ctx: Context,
     query_block: int | None = None,
+    fused: bool = False,
 ) -> Attended:
-    """Attention for the queries of `ctx`. `query_block` rows at a time keeps memory linear."""
+    """Attention for the queries of `ctx`. `query_block` rows at a time keeps memory linear.
+
+    `fused` takes a faster way where the encoding allows, which has no forward-mode derivative.
+    """
     encoding = encoding.at_layer(ctx.layer)
+    is_plain = not any(map(encoding.overrides, _NEED_WEIGHTS)) and not ctx.keys.state.size
+    attend_rows = _attend_fused if fused and is_plain else _attend_rows
     if query_block is None or query_block >= len(q):
-        return _attend_rows(encoding, params, q, k, v, ctx)
+        return attend_rows(encoding, params, q, k, v, ctx)
 
     def one_block(start: Array) -> Attended:
         rows = jax.lax.dynamic_slice_in_dim(q, start, query_block)
-        return _attend_rows(encoding, params, rows, k, v, ctx.rows(start, query_block))
+        return attend_rows(encoding, params, rows, k, v, ctx.rows(start, query_block))
 
     # The last block steps back over the one before, so that nothing needs padding.
     starts = jnp.minimum(jnp.arange(0, len(q), query_block), len(q) - query_block)
@@ -54,9 +65,7 @@ def attention_weights(
 ) -> tuple[Scores, Keys, Context]:
     """The float32 weights, the values that they apply to, and the context that hooks saw."""
     encoding = encoding.at_layer(ctx.layer)
-    ctx = ctx.replace(_distance=encoding.pairwise(params, ctx.distance, ctx))
-    ctx = ctx.replace(_visible=encoding.mask(params, ctx.visible, ctx))
-    q, k, v = (a.astype(v.dtype) for a in encoding.qkv(params, q, k, v, ctx))
+    q, k, v, ctx = _prepared(encoding, params, q, k, v, ctx)
     logits = encoding.dot(params, q, k, ctx) + encoding.bias(params, q, k, ctx)
     return encoding.weights(params, encoding.logits(params, logits, q, ctx), ctx), v, ctx
 
@@ -78,6 +87,26 @@ def sharpness(
 
     rows = jax.lax.map(of_row, jnp.arange(len(q)), batch_size=min(query_block or len(q), len(q)))
     return jax.tree.map(lambda values: values.mean(where=ctx.queries.valid), rows)
+
+
+def _prepared(
+    encoding: Encoding, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
+) -> tuple[Queries, Keys, Keys, Context]:
+    ctx = ctx.replace(_distance=encoding.pairwise(params, ctx.distance, ctx))
+    ctx = ctx.replace(_visible=encoding.mask(params, ctx.visible, ctx))
+    q, k, v = (a.astype(v.dtype) for a in encoding.qkv(params, q, k, v, ctx))
+    return q, k, v, ctx
+
+
+def _attend_fused(
+    encoding: Encoding, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
+) -> Attended:
+    q, k, v, ctx = _prepared(encoding, params, q, k, v, ctx)
+    bias = jnp.array(encoding.bias(params, q, k, ctx), jnp.float32, ndmin=3)
+    kernel = cudnn.cudnn_attention if cudnn.suits(q, k, v) else softmax_attention
+    out = kernel(q / math.sqrt(ctx.dims.head_width), k, v, bias, ctx.visible)
+    out = encoding.output(params, out, q, v, ctx)
+    return Attended(out.astype(v.dtype), ctx.queries.state)
 
 
 def _attend_rows(

@@ -66,7 +66,7 @@ class Block(nn.Module):
         if self.is_mutable_collection("intermediates"):  # Only `Model.sharpness` asks for it.
             measured = sharpness(encoding, params, q, k, v, ctx, self.query_block)
             self.sow("intermediates", "sharpness", measured)
-        attended = attend(encoding, params, q, k, v, ctx, self.query_block)
+        attended = attend(encoding, params, q, k, v, ctx, self.query_block, fused=True)
         out = dense(width, width, dtype, "out", bias=False)(attended.out.reshape(len(x), width))
         x = x + dropout(out, rate, "attention", ctx)
         x = x if pre_norm else norm1(x)

@@ -1,6 +1,7 @@
 """Layers initialised as in the randomized-encodings study."""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -13,7 +14,14 @@ from pe_research.core import Context, derive
 def dense(inputs: int, outputs: int, dtype: str, name: str, bias: bool = True) -> nn.Dense:
     # Flax's default widens the distribution to make up for its truncation; the study does not.
     init = nn.initializers.truncated_normal(1 / math.sqrt(inputs))
-    return nn.Dense(outputs, use_bias=bias, kernel_init=init, dtype=dtype, name=name)
+    return nn.Dense(
+        outputs, use_bias=bias, kernel_init=init, dtype=dtype, dot_general=_product, name=name
+    )
+
+
+def _product(x: Float[Array, "... I"], kernel: Float[Array, "I O"], *_: Any, **__: Any) -> Array:
+    """`x @ kernel`, in the form whose gradient XLA gives to its fast CPU library in a loop."""
+    return jnp.inner(x, kernel.T)
 
 
 def layer_norm(dtype: str, name: str) -> nn.LayerNorm:

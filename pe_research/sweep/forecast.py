@@ -14,7 +14,7 @@ from pe_research.sweep.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.sweep.run import Run
 from pe_research.sweep.trial import Trial, compile_trial, require_compiler
 from pe_research.training.buckets import CORE_FLOPS
-from pe_research.training.cost import unit_cost
+from pe_research.training.cost import Cost, unit_cost
 from pe_research.training.memory import scoring_bytes, training_bytes, weight_bytes
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
@@ -42,7 +42,7 @@ class TargetPlan:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """The first four are exact counts for an empty workdir. Bytes and seconds are estimates."""
+    """The first four are counts for an empty workdir. Bytes and seconds are estimates."""
 
     runs: int
     units: int
@@ -62,13 +62,15 @@ class _Kind:
 
     runs: list[Run]  # Of one of them.
     units: int
-    scoring_programs: int
+    cost: Cost
     memory: float  # For a run.
     weights: int  # For a run.
     disk: int
     figures: int  # Shared with the other kinds of its task.
-    compiling: float
-    computing: float
+
+    @property
+    def computing(self) -> float:
+        return self.units * (self.cost.training + self.cost.scoring)
 
 
 def plan(
@@ -102,17 +104,20 @@ def plan(
         kinds = [_kind(units[0], len(units), sweep) for units in alike.values()]
 
     figures = {kind.runs[0].identity["task"]: kind.figures for kind in kinds}
+    training = {(k.runs[0].program, label) for k in kinds for label in k.cost.training_programs}
+    scoring = {(k.runs[0].program, label) for k in kinds for label in k.cost.scoring_programs}
     return Plan(
         runs=len(sweep.runs),
         units=sum(kind.units for kind in kinds),
-        training_compiles=len(kinds),
-        scoring_compiles=sum(kind.scoring_programs for kind in kinds),
+        training_compiles=len(training),
+        scoring_compiles=len(scoring),
         run_memory_bytes=int(max(kind.memory for kind in kinds)),
         unit_memory_bytes=int(max(kind.memory * len(kind.runs) for kind in kinds)),
         disk_bytes=sum(figures.values()) + sum(kind.disk for kind in kinds),
         # Two are kept while a third is written. Each has the weights and Adam's two moments.
         checkpoint_bytes=3 * 3 * max(kind.weights * len(kind.runs) for kind in kinds),
-        core_seconds=sum(kind.compiling + kind.computing for kind in kinds),
+        # Each kind compiles once, thanks to the cache.
+        core_seconds=sum(kind.cost.compiling + kind.computing for kind in kinds),
         target=_target_plan(tpu, kinds, sweep, plugins) if tpu else None,
     )
 
@@ -127,14 +132,12 @@ def _kind(runs: list[Run], units: int, sweep: Sweep) -> _Kind:
     return _Kind(
         runs=runs,
         units=units,
-        scoring_programs=cost.scoring_programs,
+        cost=cost,
         memory=max(training_bytes(recipe), scoring_bytes(recipe, sweep.evaluation)),
         weights=weights,
         disk=units
         * (_FOR_A_UNIT + len(runs) * (_FOR_A_RUN + weights + curve + cost.scores * score)),
         figures=_FOR_A_TASK * (1 + len(sweep.evaluation.windows) * isinstance(recipe, TextRecipe)),
-        compiling=cost.compiling,  # Once, thanks to the cache.
-        computing=units * (cost.training + cost.scoring),
     )
 
 

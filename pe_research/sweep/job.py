@@ -53,7 +53,8 @@ class Job:
         rates = [[run.settings[key] for run in runs] for key in TRACED_KEYS[1:]]
         members: Any = [np.array(seed, np.int32), *np.array(rates, np.float32)]
         engine = EngineSettings(**self.request["engine"])
-        buckets = training_buckets(self.recipe, len(runs), engine.buckets)
+        accelerators = 0 if jax.default_backend() == "cpu" else jax.local_device_count()
+        buckets = training_buckets(self.recipe, len(runs), engine.buckets, accelerators)
         self.population = Population(self.recipe, Member(*members), buckets, self.room)
         self.scorer = Scorer(self.unit, self.settings, self.room, self._begin, self._write)
         self.running = Checkpoints(self.unit.folder / "checkpoints")
@@ -136,7 +137,7 @@ class Job:
         starts = np.arange(0, step, self.window)
         ends = np.minimum(starts + self.window, step)
         loss, accuracy = sums[..., : len(starts)] / (ends - starts)
-        placement, _ = self.population.compiled
+        placement = self.population.placement
         setup = {
             "population": placement.size,
             "devices": f"{placement.mesh.size} x {jax.local_devices()[0].device_kind}",

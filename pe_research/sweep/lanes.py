@@ -14,7 +14,7 @@ from pe_research.errors import UsageError
 from pe_research.sweep.children import python_path
 from pe_research.sweep.job import Report
 from pe_research.sweep.store import Unit
-from pe_research.sweep.worker import Outcome, fail, work_on
+from pe_research.sweep.worker import Outcome, fail, usable_cores, work_on
 
 _BYTES_PER_WORKER = 2e9
 _RESTARTS = 3  # Beyond those that it takes to halve a unit down to one run.
@@ -26,12 +26,6 @@ for name in {"SIGINT", "SIGTERM", "SIGUSR1"} & vars(signal).keys():
 from pe_research.sweep.worker import serve
 serve(*sys.argv[1:])
 """
-
-
-def _cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def device_names() -> str:
@@ -55,7 +49,7 @@ def worker_limit(asked: int | None) -> int:
             )
         return 1
     by_memory = max(1, int(psutil.virtual_memory().total / _BYTES_PER_WORKER))
-    return asked or (1 if jax.local_device_count() > 1 else min(len(_cores()), by_memory))
+    return asked or (1 if jax.local_device_count() > 1 else min(len(usable_cores()), by_memory))
 
 
 class Lane:
@@ -79,7 +73,7 @@ class ProcessLane(Lane):
 
     def __init__(self, stopping: threading.Event, number: int, workers: int) -> None:
         super().__init__(stopping)
-        cores = _cores()
+        cores = usable_cores()
         self._workers, self._cores = workers, cores[number % len(cores) :: workers]
         self._process: subprocess.Popen[str] | None = None
         self._starting = threading.Lock()

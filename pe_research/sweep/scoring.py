@@ -13,7 +13,7 @@ from pe_research.sweep.extensions import canonical, extended
 from pe_research.sweep.store import Unit
 from pe_research.training.buckets import evaluation_buckets
 from pe_research.training.devices import Room, is_out_of_memory
-from pe_research.training.evaluation import Score
+from pe_research.training.evaluation import Evaluator, Score
 from pe_research.training.fitting import extended_weights
 from pe_research.training.recipe import Recipe
 from pe_research.training.recipes import make_evaluator
@@ -100,7 +100,7 @@ class Scorer:
 
     def _add(
         self,
-        evaluator: Any,
+        evaluator: Evaluator,
         weights: Callable[[], Weights],
         step: int,
         about: About = None,

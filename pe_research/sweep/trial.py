@@ -22,8 +22,7 @@ from pe_research.sweep.children import python_path
 from pe_research.sweep.config import EngineSettings
 from pe_research.sweep.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.sweep.run import Run
-from pe_research.training.buckets import training_buckets
-from pe_research.training.devices import USABLE_SHARE, Room, bytes_needed, is_out_of_memory
+from pe_research.training.devices import USABLE_SHARE, Room, is_out_of_memory
 from pe_research.training.memory import traced_training_bytes
 from pe_research.training.population import Population
 from pe_research.training.settings import Member
@@ -133,12 +132,11 @@ def _compile(run: Run, members: int, target: Target, engine: EngineSettings) -> 
     population = Population(
         recipe,
         Member(*values),
-        # Buckets take turns, so the longest decides the memory. Each costs a compile.
-        training_buckets(recipe, members, engine.buckets or 1),
+        (recipe.trained[-1],),  # Buckets take turns, so the longest decides the memory.
         Room(allowed, devices=target.host_devices()),
     )
     try:
-        placement, program = population.compiled
+        program = population.program()
     except NotImplementedError as error:
         raise UsageError(
             f"{task} / {encoding} uses an operation that a TPU lacks. Replace it. JAX said: {error}"
@@ -156,10 +154,10 @@ def _compile(run: Run, members: int, target: Target, engine: EngineSettings) -> 
         task=task,
         encoding=encoding,
         members=members,
-        population=placement.size,
-        bytes_per_chip=bytes_needed(program),
+        population=program.placement.size,
+        bytes_per_chip=program.bytes_needed,
         allowed_bytes_per_chip=int(allowed),
         largest_population=largest,
         largest_compiled=compiled,
-        collectives=tuple(collectives(program)),
+        collectives=tuple(collectives(program.compiled)),
     )

@@ -20,8 +20,7 @@ from pe_research.sweep.plugins import use_stored_plugins
 from pe_research.sweep.store import Unit, Workdir
 from pe_research.training.devices import USABLE_SHARE, Room, is_out_of_memory
 
-# A CPU gains nothing from a population beyond this.
-_CPU_MEMORY = 2e9
+_MEMORY_PER_CORE = 2e9
 _MOST_CRASHES = 3
 
 
@@ -71,6 +70,7 @@ def _run_within_memory(
     machine = [jax.local_device_count(), jax.local_devices()[0].device_kind, memory, workers]
     split = unit.read("split")
     members = split["members"] if split and split["machine"] == machine else len(unit.runs)
+    is_lone_cpu = jax.default_backend() == "cpu" and jax.local_device_count() == 1
     too_large = lease.follows_memory_kill
     while True:
         if too_large:
@@ -83,13 +83,20 @@ def _run_within_memory(
             members = -(-members // 2)
             unit.write("split", {"machine": machine, "members": members})
             print(f"Unit {unit.id} ran out of memory. Trying {members} at a time.", file=sys.stderr)
+        room = Room(memory, members, cores=len(usable_cores()) if is_lone_cpu else 0)
         try:
-            return Job(unit, lease, Room(memory, members), report, stopping).run()
+            return Job(unit, lease, room, report, stopping).run()
         except Exception as error:
             too_large = _is_out_of_memory(error)
             if not too_large:
                 raise
         gc.collect()  # The failed job's arrays may still be on the device.
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -103,7 +110,7 @@ def _device_memory(workers: int) -> float:
     if stats and "bytes_limit" in stats:
         return USABLE_SHARE * stats["bytes_limit"]
     share = psutil.virtual_memory().total / (2 * workers * jax.local_device_count())
-    return min(share, _CPU_MEMORY)
+    return min(share, _MEMORY_PER_CORE * len(usable_cores()))
 
 
 def serve(location: str, workers: str) -> None:

@@ -1,7 +1,7 @@
 """Which lengths share a padded shape: each bucket costs a compile and saves padding.
 
-The estimates are rough figures for one CPU core and ignore the actual machine, so that a command
-always picks the same buckets. Buckets change results by rounding only.
+The estimates are rough figures for one CPU core and time nothing, so that a command always picks
+the same buckets. Buckets change results by rounding only.
 """
 
 import math
@@ -9,9 +9,10 @@ from collections.abc import Sequence
 
 from pe_research.training.recipe import Extent, Recipe
 
-CORE_FLOPS = 8e9
+CORE_FLOPS = 25e9
+_ACCELERATOR_CORES = 100  # What an accelerator is taken to be worth. It is a guess.
 _COMPILE_SECONDS_PER_LAYER = 3.0
-_MOST_TRAINING_BUCKETS = 8
+_MOST_TRAINING_BUCKETS = 20
 # A length that costs this share of a longer one is always padded to it. Otherwise a long sweep
 # would compile nearly every length, which on an accelerator takes longer than scoring it.
 _NEAR = 0.8
@@ -37,12 +38,15 @@ def training_seconds(recipe: Recipe, members: int) -> float:
     return 3 * typical * train.batch_size * train.steps * members
 
 
-def training_buckets(recipe: Recipe, members: int, count: int | None = None) -> tuple[Extent, ...]:
+def training_buckets(
+    recipe: Recipe, members: int, count: int | None = None, accelerators: int = 0
+) -> tuple[Extent, ...]:
     """The longest length of each bucket, in order."""
     extents = recipe.trained
     if count is None:
         # With k buckets, padding costs about 1/k of the training time, and compiling k compiles.
-        best = math.sqrt(training_seconds(recipe, members) / compile_seconds(recipe))
+        seconds = training_seconds(recipe, members) / max(1, accelerators * _ACCELERATOR_CORES)
+        best = math.sqrt(seconds / compile_seconds(recipe))
         count = max(1, min(int(best), _MOST_TRAINING_BUCKETS))
     count = min(count, len(extents))
     return tuple(extents[math.ceil(len(extents) * (k + 1) / count) - 1] for k in range(count))

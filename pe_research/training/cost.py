@@ -1,7 +1,7 @@
 """What a unit is expected to cost. It ignores the machine, so that all workers agree."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 
 from pe_research.models.ensemble import ensemble_in
 from pe_research.training.buckets import (
@@ -22,7 +22,8 @@ class Cost:
     compiling: float
     training: float
     scoring: float
-    scoring_programs: int
+    training_programs: frozenset[Hashable]  # Labels that are the same for any number of members.
+    scoring_programs: frozenset[Hashable]
     scores: int  # For each member: one for each step, split, shift and length that is scored.
 
 
@@ -48,22 +49,23 @@ def unit_cost(
     tests += [(each, 1, len(evaluation.splits)) for each in extended]
     shifts = evaluation.shifts_of(recipe.task)
     tests += [(each.shifted(shift), 1, 1) for each in (recipe, *extended) for shift in shifts]
-    scoring, programs, scores = 0.0, 0, 0
-    for tested, times, splits in tests:
+    scoring, scores = 0.0, 0
+    programs: set[Hashable] = set()
+    for number, (tested, times, splits) in enumerate(tests):
         passes = members * evaluation.examples * splits
         for group in evaluation_buckets(tested, recipe.tested(evaluation), passes):
             cases = [(way, n) for n in group for way in recipe.ways(n, evaluation)]
             readings = sum(recipe.readings(way, n, evaluation) for way, n in cases)
             scoring += times * members * splits * readings * _seconds(tested, group[-1])
-            programs += 1
+            programs.add((number, group[-1]))
             scores += times * splits * len(cases)
-    for each in extended:
+    for number, each in enumerate(extended):
         for part in parts_to_fit(recipe, each):
             seconds = _seconds(each, length_for(each, part.factor))
             scoring += members * part.passes * part.examples * seconds
-            programs += 1
-    compiling = compile_seconds(recipe) * (len(buckets) + programs / 2)
-    return Cost(compiling, training, scoring, programs, scores)
+            programs.add((number, part.name, "fit"))
+    compiling = compile_seconds(recipe) * (len(buckets) + len(programs) / 2)
+    return Cost(compiling, training, scoring, frozenset(buckets), frozenset(programs), scores)
 
 
 def _seconds(recipe: Recipe, extent: Extent) -> float:

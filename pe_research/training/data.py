@@ -1,16 +1,20 @@
 """Batches, generated on the device from (seed, step, example number)."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.core import Example, derive, make_key
 from pe_research.tasks import Task
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import TrainSettings
+
+_STEPS_AT_ONCE = 4096
 
 
 def per_example(varying: Any = 0, shared: Any = None) -> Example:
@@ -67,12 +71,22 @@ class Source:
 
     def batch(self, key: PRNGKeyArray, n: Int[Array, ""], first: Array | int = 0) -> Example:
         """Examples number `first` and up of the stream that `key` names."""
-        keys = example_keys(derive(key, "data"), self.batch_size, first)
+        keys = example_keys(derive(key, "data"), first + jnp.arange(self.batch_size))
         return jax.vmap(self.example, (0, None), per_example())(keys, n)
 
 
-def example_keys(key: PRNGKeyArray, count: int, first: Array | int = 0) -> PRNGKeyArray:
-    return jax.vmap(lambda number: derive(key, number))(first + jnp.arange(count))
+def example_keys(key: PRNGKeyArray, numbers: Int[Array, "B"]) -> PRNGKeyArray:
+    return jax.vmap(lambda number: derive(key, number))(numbers)
+
+
+def chosen(batch: Example, numbers: Int[Array, "b"]) -> Example:
+    """Some examples of a batch, whose numbers follow each other."""
+    if len(numbers) == len(batch.tokens):
+        return batch
+    cut = per_example(
+        lambda a: jax.lax.dynamic_slice_in_dim(a, numbers[0], len(numbers)), lambda a: a
+    )
+    return jax.tree.map(jax.tree.map, cut, batch)
 
 
 def trimmed(example: Example, size: int) -> Example:
@@ -95,3 +109,14 @@ def length_at(train: TrainSettings, step: Int[Array, ""]) -> Int[Array, ""]:
         choices = jnp.minimum(choices, 1 + (2.0 * step / train.steps * choices).astype(int))
     key = make_key(train.length_seed, "length", step)
     return train.min_length + jax.random.randint(key, (), 0, choices)
+
+
+def lengths_between(train: TrainSettings, start: int, stop: int) -> Int[np.ndarray, "S"]:
+    """`length_at` for each step, on the host."""
+    blocks = [_lengths_from(train, first) for first in range(start, stop, _STEPS_AT_ONCE)]
+    return np.concatenate(blocks)[: stop - start]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _lengths_from(train: TrainSettings, first: int) -> Int[Array, "S"]:
+    return jax.vmap(functools.partial(length_at, train))(first + jnp.arange(_STEPS_AT_ONCE))

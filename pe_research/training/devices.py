@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -22,6 +23,7 @@ class Room:
     memory: float  # Bytes on each device.
     members: int | None = None  # At a time. Set when the compiler's figures have proved too low.
     devices: Sequence[Any] | None = None  # The local ones, unless compiling for another machine.
+    cores: int = 0  # Of a lone CPU. Its members are then computed apart, each on a thread.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +32,15 @@ class Placement:
 
     size: int
     mesh: Mesh
+    cores: int = 0  # For each member, if they are computed apart.
 
     @classmethod
     def of(cls, members: int, batch_size: int, room: Room) -> "Placement":
         """Members go on separate devices. Only if there are too few is the batch split too."""
         devices = room.devices or jax.local_devices()
+        if room.cores:
+            mesh = Mesh(np.array([devices[:1]]), ("run", "batch"))
+            return cls(1, mesh, cores=max(1, room.cores // members))
         runs = len(devices) if members >= len(devices) else math.gcd(members, len(devices))
         splits = math.gcd(len(devices) // runs, batch_size)
         mesh = Mesh(np.array(devices[: runs * splits]).reshape(runs, splits), ("run", "batch"))
@@ -44,7 +50,7 @@ class Placement:
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
     def abstract(self, tree: Any) -> Any:
-        """The shapes that `passes` yields for a tree with a leading axis of members."""
+        """The shapes of a part, for a tree with a leading axis of members."""
         return jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(
                 (self.size, *a.shape[1:]), a.dtype, sharding=self.sharding("run")
@@ -52,25 +58,73 @@ class Placement:
             tree,
         )
 
-    def passes(self, tree: Tree) -> Iterator[tuple[int, Tree]]:
-        """Puts `size` members on the devices at a time. Yields how many of them are not filler."""
+    def count_passes(self, members: int) -> int:
+        return 1 if self.cores else -(-members // self.size)
+
+    def passes(self, tree: Tree) -> Iterator[tuple[list[int], list[Tree]]]:
+        """Cuts a tree into parts of `size` members. Yields those that go on the devices together.
+
+        That is one part, or on a CPU all. The numbers say how many members are not filler.
+        """
         members = len(jax.tree.leaves(tree)[0])
-        for first in range(0, members, self.size):
+
+        def part(first: int) -> Tree:
             chosen = np.minimum(np.arange(first, first + self.size), members - 1)
-            part = jax.tree.map(lambda a, chosen=chosen: a[chosen], tree)
-            yield min(self.size, members - first), jax.device_put(part, self.sharding("run"))
+            return jax.device_put(jax.tree.map(lambda a: a[chosen], tree), self.sharding("run"))
+
+        for firsts in np.split(np.arange(0, members, self.size), self.count_passes(members)):
+            yield np.minimum(self.size, members - firsts).tolist(), list(map(part, firsts))
+
+    def collect(self, function: Callable[[list[Tree]], Iterable[Any]], tree: Tree) -> Any:
+        """Calls `function` on each pass's parts, and joins the results that it gives for each."""
+        passes = (zip(reals, function(parts), strict=True) for reals, parts in self.passes(tree))
+        return gather([result for results in passes for result in results])
+
+
+class Program:
+    """A compiled function of one part."""
+
+    def __init__(self, compiled: jax.stages.Compiled, placement: Placement, room: Room) -> None:
+        self.compiled, self.placement = compiled, placement
+        usage = compiled.memory_analysis()
+        self.bytes_needed = usage.temp_size_in_bytes + usage.argument_size_in_bytes if usage else 0
+        fitting = max(1, int(min(room.cores, room.memory / max(1, self.bytes_needed))))
+        self._threads = min(fitting, room.members or fitting)
+
+    def map(self, *arguments: Iterable[Any]) -> list[Any]:
+        """Like the builtin. An accelerator's results come at once, before they are computed."""
+        if not self.placement.cores:
+            return list(map(self.compiled, *arguments))
+
+        def finished(*values: Any) -> Any:
+            return jax.block_until_ready(self.compiled(*values))
+
+        if self._threads == 1:
+            return list(map(finished, *arguments))
+        # XLA splits a small model over cores badly, but runs several side by side well.
+        with ThreadPoolExecutor(self._threads) as threads:
+            return list(threads.map(finished, *arguments))
+
+
+def over_members(function: Callable[..., Tree], axes: tuple[Any, ...]) -> Callable[..., Tree]:
+    """`vmap`, but quicker to trace for a single member. The first argument must be mapped."""
+
+    def only(axis: int | None, tree: Any) -> Any:
+        return tree if axis is None else jax.tree.map(lambda a: a[0], tree)
+
+    def call(*arguments: Any) -> Tree:
+        if len(jax.tree.leaves(arguments[0])[0]) > 1:
+            return jax.vmap(function, axes)(*arguments)
+        alone = jax.tree.map(only, axes, arguments, is_leaf=lambda axis: axis is None)
+        return jax.tree.map(lambda a: a[None], function(*alone))
+
+    return call
 
 
 def gather(parts: list[tuple[int, Tree]]) -> Tree:
     """Undoes `Placement.passes`: one tree on the host, without the filler."""
     real = [jax.tree.map(lambda a, n=n: np.asarray(a)[:n], part) for n, part in parts]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *real)
-
-
-def bytes_needed(program: jax.stages.Compiled) -> int:
-    """On each device, by the compiler's figures."""
-    usage = program.memory_analysis()
-    return usage.temp_size_in_bytes + usage.argument_size_in_bytes if usage else 0
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -82,21 +136,24 @@ def fit(
     members: int,
     batch_size: int,
     room: Room,
-) -> tuple[Placement, jax.stages.Compiled]:
+) -> Program:
     """The program for the fewest passes that stay within `room`."""
+    if room.cores:
+        placement = Placement.of(members, batch_size, room)
+        return Program(compile_for(placement), placement, room)
     at_once = room.members or members
     while True:
         at_once = math.ceil(members / math.ceil(members / at_once))  # Passes of even size.
         placement = Placement.of(at_once, batch_size, room)
         try:
-            program = compile_for(placement)
+            program = Program(compile_for(placement), placement, room)
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler gives no figures for a program that exceeds the chip: it refuses.
             if at_once == 1 or not is_out_of_memory(error):
                 raise
             at_once = math.ceil(at_once / 2)
             continue
-        needed = bytes_needed(program)
+        needed = program.bytes_needed
         if needed <= room.memory or at_once == 1:
-            return placement, program
+            return program
         at_once = max(1, min(at_once - 1, int(placement.size * room.memory / needed)))

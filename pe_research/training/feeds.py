@@ -35,7 +35,7 @@ class Feed(NamedTuple):
 
 
 def training_feed(recipe: Recipe, placement: Placement) -> Feed:
-    """`make(seeds, first, stop)` gives a chunk of batches for each seed, and their lengths."""
+    """`make(seeds, first, stop)` gives a chunk of batches for each seed."""
     if isinstance(recipe, ImageRecipe):
         view = recipe.view(recipe.train.resolution)
         return _image_chunks(recipe.task, view, recipe.train, placement)
@@ -59,9 +59,8 @@ def stream_key(place: Place) -> PRNGKeyArray:
 
 
 def _for_chunks(function: Callable[..., Any], placement: Placement) -> Any:
-    everywhere = placement.sharding()
-    batches = per_example(placement.sharding(None, "run", "batch"), everywhere)
-    return jax.jit(function, out_shardings=(batches, everywhere))
+    shardings = per_example(placement.sharding(None, "run", "batch"), placement.sharding())
+    return jax.jit(function, out_shardings=shardings)
 
 
 def _for_batches(function: Callable[..., Any], placement: Placement) -> Any:
@@ -71,14 +70,14 @@ def _for_batches(function: Callable[..., Any], placement: Placement) -> Any:
 
 @functools.cache
 def _sequence_chunks(source: Source, train: TrainSettings, placement: Placement) -> Feed:
-    def at_step(seeds: Int[Array, "P"], step: Int[Array, ""]) -> tuple[Example, Int[Array, ""]]:
+    def at_step(seeds: Int[Array, "P"], step: Int[Array, ""]) -> Example:
         length = length_at(train, step)
         draw = jax.vmap(
             lambda seed: source.batch(make_key(seed, "train", step), length), 0, per_example()
         )
-        return draw(seeds), length
+        return draw(seeds)
 
-    def generate(seeds: Int[Array, "P"], first: Int[Array, ""]) -> tuple[Example, Int[Array, "S"]]:
+    def generate(seeds: Int[Array, "P"], first: Int[Array, ""]) -> Example:
         return jax.lax.map(functools.partial(at_step, seeds), first + jnp.arange(CHUNK_STEPS))
 
     program = _for_chunks(generate, placement)
@@ -109,7 +108,7 @@ def _text_chunks(task: TextTask, marker: int, train: TrainSettings, placement: P
 
     def prepare(windows: Int[Array, "S P B n"]) -> Any:
         batch = jax.vmap(functools.partial(text_example, task, marker), 0, per_example())
-        return jax.vmap(jax.vmap(batch, 0, per_example()))(windows), jnp.full(CHUNK_STEPS, length)
+        return jax.vmap(jax.vmap(batch, 0, per_example()))(windows)
 
     program = _for_chunks(prepare, placement)
 
@@ -141,8 +140,7 @@ def _image_chunks(task: ImageTask, view: View, train: TrainSettings, placement: 
             return source.batch(make_key(seed, "train", step), images, labels)
 
         members = jax.vmap(one, (0, None, 0, 0), per_example())
-        chunk = jax.vmap(members, (None, 0, 0, 0))(seeds, first + jnp.arange(steps), *data)
-        return chunk, jnp.zeros(steps, int)
+        return jax.vmap(members, (None, 0, 0, 0))(seeds, first + jnp.arange(steps), *data)
 
     program = _for_chunks(prepare, placement)
 

@@ -126,7 +126,7 @@ class _Examples:
         tokens = min(_TOKENS_AT_ONCE, HEAD_BLOCK // (recipe.large_vocab or 1))
         most = max(tokens // recipe.tokens(length), 1)
         self._at_once = next(size for size in range(most, 0, -1) if part.examples % size == 0)
-        self.model = evaluation_model(recipe, EvalSettings(batch_size=self._at_once), length)
+        self.model = evaluation_model(recipe, EvalSettings(), length, self._at_once)
         self.loss = self._program(self._loss)
         self.gradient = self._program(jax.grad(self._loss))
         self.attention = self._program(self._attention)
@@ -137,7 +137,7 @@ class _Examples:
             key = make_key(0, "fitting", "validation", self.length, batch)
             each = jax.lax.map(
                 lambda drawn: measure(params, weights, *self._example(*drawn)),
-                (example_keys(key, self.part.examples), windows),
+                (example_keys(key, jnp.arange(self.part.examples)), windows),
                 batch_size=self._at_once,
             )
             return jax.tree.map(lambda values: values.mean(0), each)

@@ -47,5 +47,5 @@ class ImageSource:
     def batch(
         self, key: PRNGKeyArray, images: UInt8[Array, "B height width C"], labels: Int[Array, "B R"]
     ) -> Example:
-        keys = example_keys(derive(key, "data"), len(images))
+        keys = example_keys(derive(key, "data"), jnp.arange(len(images)))
         return jax.vmap(self.example, 0, per_example())(keys, images, labels)

@@ -46,11 +46,12 @@ def training_bytes(recipe: Recipe) -> float:
 def scoring_bytes(recipe: Recipe, settings: EvalSettings) -> float:
     """At the longest length, and fitted likewise."""
     model, length = recipe.model_settings, max(recipe.tested(settings), key=recipe.tokens)
-    tokens = recipe.tokens(length)
-    queries = min(tokens, evaluation_model(recipe, settings, length).query_block or tokens)
+    tokens, examples = recipe.tokens(length), recipe.scoring_batch(length, settings)
+    queries = min(
+        tokens, evaluation_model(recipe, settings, length, examples).query_block or tokens
+    )
     cached = 4 * model.layers if model.kind == "decoder" else 0
     per_row = (4 + model.mlp_ratio + cached) * model.width + 2 * model.heads * queries
-    examples = recipe.scoring_batch(length, settings)
     logits = min(examples * tokens * recipe.large_vocab, HEAD_BLOCK)
     return weight_bytes(recipe) + _FLOAT * (examples * tokens * per_row + 2 * logits)
 
@@ -66,7 +67,7 @@ def traced_training_bytes(recipe: Recipe) -> int:
         loss = functools.partial(batch_loss, recipe, extent, batch=batch, key=key, step=step)
         return jax.vjp(loss, recipe.model.init(key), has_aux=True)[1]
 
-    chunk, _ = training_feed(recipe, Placement.of(1, size, Room(math.inf))).shapes
+    chunk = training_feed(recipe, Placement.of(1, size, Room(math.inf))).shapes
     return 4 * weight_bytes(recipe) + _bytes(jax.eval_shape(kept, chunk))
 
 

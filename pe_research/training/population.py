@@ -1,54 +1,46 @@
-"""Trains a population: `vmap` over members inside `scan` over steps."""
+"""Trains a population. Each length bucket has a program, which makes one step of its members."""
 
+import collections
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from pe_research.core import Example
-from pe_research.training.data import per_example
-from pe_research.training.devices import Placement, Room, fit, gather
-from pe_research.training.feeds import training_feed
+from pe_research.training.data import lengths_between, per_example
+from pe_research.training.devices import Placement, Program, Room, fit, gather, over_members
+from pe_research.training.feeds import CHUNK_STEPS, training_feed
 from pe_research.training.recipe import Extent, Recipe
 from pe_research.training.settings import Member
 from pe_research.training.step import Metrics, State, initial_state, train_step
+from pe_research.training.tactics import Tactics
 
-# Slow models fill only part of each chunk, so that progress is seen about this often.
-_CHUNK_SECONDS = 2.0
+# The host runs ahead of the devices by about this long, so that they never wait for it.
+_AHEAD_SECONDS = 2.0
 # Passes take turns this often, because a checkpoint needs all members at one step.
 _ROUND_SECONDS = 8.0
 
 
-def train_chunk(
+def train_members(
     recipe: Recipe,
-    buckets: tuple[Extent, ...],
+    bucket: Extent,
+    tactics: Tactics,
     state: State,
     members: Member,
-    data: tuple[Example, Int[Array, "S"]],
-    first: Int[Array, ""],
-    stop: Int[Array, ""],
-) -> tuple[State, Metrics]:
-    """Steps `first` to `stop`, which are at most a chunk apart. Metrics have shape (S, P)."""
-    step_all = jax.vmap(
-        functools.partial(train_step, recipe, buckets), (0, 0, per_example(), None, None)
-    )
-    nothing = jnp.zeros(members.seed.shape)
-
-    def advance(state: State, inputs: Any) -> tuple[State, Metrics]:
-        (batches, length), step = inputs
-        return jax.lax.cond(
-            step < stop,
-            lambda: step_all(state, members, batches, length, step),
-            lambda: (state, Metrics(nothing, nothing)),
-        )
-
-    return jax.lax.scan(advance, state, (data, first + jnp.arange(len(data[1]))))
+    chunk: Example,
+    at: Int[Array, "2"],
+) -> tuple[State, Float[Array, "P 2"]]:
+    """Makes step `at[0]`, on batch `at[1]` of a chunk. Gives each member's `Metrics`."""
+    batches = jax.tree.map(lambda a: a[at[1]], chunk)
+    step = functools.partial(train_step, recipe, bucket, tactics)
+    state, metrics = over_members(step, (0, 0, per_example(), None))(state, members, batches, at[0])
+    return state, jnp.stack(metrics, axis=-1)
 
 
 class Population:
@@ -60,7 +52,7 @@ class Population:
         self._recipe, self._members, self._buckets = recipe, members, buckets
         self.room = room
         self._init = jax.jit(functools.partial(initial_state, recipe))
-        self._steps_per_chunk = 1
+        self._programs: dict[Extent, Program] = {}
 
     def initial_state(self) -> State:
         # One member at a time, so that the size of the population cannot change a bit.
@@ -73,25 +65,37 @@ class Population:
         count = len(self._members.seed)
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, *a.shape), a.dtype), one)
 
-    def traced(self, placement: Placement) -> jax.stages.Traced:
-        """The training program, not yet lowered for any platform."""
+    def traced(
+        self, placement: Placement, bucket: Extent | None = None, tactics: Tactics | None = None
+    ) -> jax.stages.Traced:
+        """A bucket's program, or the longest's, not yet lowered for any platform."""
         state, members = placement.abstract((self.shapes, self._members))
-        data = training_feed(self._recipe, placement).shapes
+        bucket, tactics = bucket or self._buckets[-1], tactics or Tactics.of(placement)
         program = jax.jit(
-            functools.partial(train_chunk, self._recipe, self._buckets),
-            out_shardings=(placement.sharding("run"), placement.sharding(None, "run")),
+            functools.partial(train_members, self._recipe, bucket, tactics),
+            out_shardings=placement.sharding("run"),
             donate_argnums=0,
         )
-        return program.trace(state, members, data, np.int32(0), np.int32(0))
+        chunk = training_feed(self._recipe, placement).shapes
+        return program.trace(state, members, chunk, np.zeros(2, np.int32))
 
     @functools.cached_property
-    def compiled(self) -> tuple[Placement, jax.stages.Compiled]:
-        return fit(
-            lambda placement: self.traced(placement).lower().compile(),
-            len(self._members.seed),
-            self._recipe.train.batch_size,
-            self.room,
-        )
+    def placement(self) -> Placement:
+        """On a device, the longest bucket's memory decides how many members go at once."""
+        sizes = len(self._members.seed), self._recipe.train.batch_size, self.room
+        if self.room.cores:
+            return Placement.of(*sizes)
+        longest = fit(lambda placement: self.traced(placement).lower().compile(), *sizes)
+        self._programs[self._buckets[-1]] = longest
+        return longest.placement
+
+    def program(self, bucket: Extent | None = None) -> Program:
+        """Compiled when it is first needed, so that training starts before all are ready."""
+        placement, bucket = self.placement, bucket or self._buckets[-1]
+        if bucket not in self._programs:
+            compiled = self.traced(placement, bucket).lower().compile()
+            self._programs[bucket] = Program(compiled, placement, self.room)
+        return self._programs[bucket]
 
     def train(
         self,
@@ -105,51 +109,83 @@ class Population:
 
         The metrics have shape (P, steps made).
         """
-        placement, _ = self.compiled
-        passes = -(-len(self._members.seed) // placement.size)
-        rounds: list[Metrics] = []
-        while start < stop and not (rounds and interrupted()):
-            end = time.monotonic() + (_ROUND_SECONDS / passes if passes > 1 else math.inf)
-            state, metrics = self._round(state, start, stop, report, interrupted, end)
+        # All members take the same length at a step, and the smallest bucket that holds it.
+        lengths = lengths_between(self._recipe.train, start, stop)
+        numbers = np.searchsorted(self._buckets[:-1], lengths)
+        steps = [(step, self._buckets[n]) for step, n in enumerate(numbers, start)]
+        rounds: list[Float[np.ndarray, "P S 2"]] = []
+        while steps and not (rounds and interrupted()):
+            state, metrics = self._round(state, steps, report, interrupted)
             rounds.append(metrics)
-            start += metrics.loss.shape[1]
-        return state, jax.tree.map(lambda *parts: np.concatenate(parts, axis=1), *rounds)
+            steps = steps[metrics.shape[1] :]
+        return state, Metrics(*np.moveaxis(np.concatenate(rounds, axis=1), -1, 0))
 
     def _round(
         self,
         state: State,
-        start: int,
-        stop: int,
+        steps: list[tuple[int, Extent]],
         report: Callable[[int], None],
         interrupted: Callable[[], bool],
-        end: float,
-    ) -> tuple[State, Metrics]:
-        """The first pass goes on until the time `end` at most, and the others as far as it."""
-        placement, program = self.compiled
-        feed = training_feed(self._recipe, placement)
-        results: list[tuple[int, tuple[State, Metrics]]] = []
-        for real, (part, members) in placement.passes((state, self._members)):
-            chunks: list[tuple[int, Metrics]] = []
-            for first, last in self._chunks(start, stop, len(feed.shapes[1])):
-                data = feed.make(members.seed, first, last)
-                part, metrics = program(part, members, data, np.int32(first), np.int32(last))
-                chunks.append((last - first, metrics))
-                if len(chunks) > 1:  # Waiting for the chunk before keeps the device busy.
-                    chunks[-2] = jax.device_get(chunks[-2])
-                    report(real * int(chunks[-2][0]))
-                if not results and (interrupted() or time.monotonic() > end):
-                    stop = last
-                    break
-            metrics = jax.tree.map(np.transpose, gather(chunks))
-            report(real * chunks[-1][0])
-            results.append((real, (jax.device_get(part), metrics)))
+    ) -> tuple[State, Float[np.ndarray, "P S 2"]]:
+        """The first pass goes on for its share of a round at most, and the others as far as it."""
+        passes = self.placement.count_passes(len(self._members.seed))
+        end = time.monotonic() + (_ROUND_SECONDS / passes if passes > 1 else math.inf)
+        results: list[tuple[int, Any]] = []
+
+        def should_stop() -> bool:
+            return not results and (interrupted() or time.monotonic() > end)
+
+        for reals, parts in self.placement.passes((state, self._members)):
+            done = self._pass(parts, steps, functools.partial(report, sum(reals)), should_stop)
+            steps = steps[: done[0][1].shape[1]]
+            results += zip(reals, done, strict=True)
         return gather(results)
 
-    def _chunks(self, start: int, stop: int, most: int) -> Iterator[tuple[int, int]]:
-        """Where chunks begin and end changes no result."""
-        while start < stop:
-            began, end = time.monotonic(), min(start + self._steps_per_chunk, stop)
-            yield start, end
-            slow = time.monotonic() - began > _CHUNK_SECONDS
-            wanted = self._steps_per_chunk // 2 if slow else self._steps_per_chunk + 1
-            start, self._steps_per_chunk = end, max(1, min(wanted, most))
+    def _pass(
+        self,
+        parts: list[tuple[State, Member]],
+        steps: list[tuple[int, Extent]],
+        report_step: Callable[[], None],
+        should_stop: Callable[[], bool],
+    ) -> list[tuple[State, Float[np.ndarray, "p S 2"]]]:
+        feed = training_feed(self._recipe, self.placement)
+        states, members = zip(*parts, strict=True)
+        queue = _Queue(report_step)
+        for number, (step, bucket) in enumerate(steps):
+            if (slot := number % len(feed.shapes.tokens)) == 0:
+                last = min(step + len(feed.shapes.tokens), steps[-1][0] + 1)
+                chunks = [feed.make(each.seed, step, last) for each in members]
+            at = [np.array([step, slot], np.int32)] * len(parts)
+            states, metrics = zip(
+                *self.program(bucket).map(states, members, chunks, at), strict=True
+            )
+            queue.add(metrics)
+            if should_stop():
+                break
+        return list(zip(jax.device_get(states), np.moveaxis(queue.drain(), 0, 2), strict=True))
+
+
+class _Queue:
+    """The metrics of steps that have been sent to the devices. Only old ones are waited for."""
+
+    def __init__(self, on_done: Callable[[], None]) -> None:
+        self._on_done, self._most = on_done, 1
+        self._sent: collections.deque[tuple[float, Any]] = collections.deque()
+        self._done: list[Any] = []
+
+    def add(self, metrics: Any) -> None:
+        self._sent.append((time.monotonic(), jax.copy_to_host_async(metrics)))
+        while len(self._sent) > self._most:
+            late = time.monotonic() - self._wait_for_oldest() > _AHEAD_SECONDS
+            self._most = max(1, self._most // 2) if late else min(self._most + 1, 2 * CHUNK_STEPS)
+
+    def drain(self) -> Float[np.ndarray, "S parts p 2"]:
+        while self._sent:
+            self._wait_for_oldest()
+        return np.array(self._done)
+
+    def _wait_for_oldest(self) -> float:
+        sent_at, metrics = self._sent.popleft()
+        self._done.append([np.array(part) for part in metrics])
+        self._on_done()
+        return sent_at

@@ -1,7 +1,5 @@
 """The recipe and the evaluator for each kind of task."""
 
-from typing import Any
-
 from pe_research.core import Encoding, UsageError
 from pe_research.models import ModelSettings
 from pe_research.tasks import ImageTask, Task, TextTask
@@ -48,8 +46,7 @@ def make_recipe(
     return TextRecipe(task, encoding, model, train)
 
 
-def make_evaluator(recipe: Recipe, settings: EvalSettings, room: Room) -> Any:
-    """An object with `recipe`, `settings` and `score`, as `Evaluator` has them."""
+def make_evaluator(recipe: Recipe, settings: EvalSettings, room: Room) -> Evaluator:
     if isinstance(recipe, TextRecipe):
         return TextEvaluator(recipe, settings, room)
     return Evaluator(recipe, settings, room)

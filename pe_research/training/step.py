@@ -1,7 +1,7 @@
-"""One member's training step, as a pure function. `population.py` maps and scans it."""
+"""One member's training step, as a pure function. `population.py` maps it over members."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Example, derive, make_key
 from pe_research.models import Weights
-from pe_research.training.data import example_keys, per_example, trimmed
+from pe_research.training.data import chosen, example_keys, per_example, trimmed
 from pe_research.training.frozen import unless_frozen
+from pe_research.training.microbatches import summed_value_and_grad
 from pe_research.training.optimizer import optimizer
 from pe_research.training.recipe import Extent, Recipe
 from pe_research.training.settings import Member
+from pe_research.training.tactics import Tactics
 
 
 class State(NamedTuple):
@@ -50,10 +52,16 @@ def answer_loss(
     return jnp.mean(losses, where=real)
 
 
-def batch_loss(
-    recipe: Recipe, bucket: Extent, weights: Weights, batch: Example, key: PRNGKeyArray, step: Array
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """Loss and accuracy on a batch whose length is at most `bucket`."""
+def _summed_loss(
+    recipe: Recipe,
+    bucket: Extent,
+    weights: Weights,
+    batch: Example,
+    numbers: Int[Array, "B"],
+    key: PRNGKeyArray,
+    step: Array,
+) -> tuple[Float[Array, ""], tuple[Int[Array, ""], Int[Array, ""]]]:
+    """For some of a batch's examples, by number: their loss, and the tokens right and scored."""
     encoding, slots = recipe.encoding, recipe.answer_slots(bucket)
     if recipe.train.only:  # With no gradient, frozen weights add nothing to the clipped norm.
         weights = unless_frozen(recipe, weights, jax.lax.stop_gradient(weights))
@@ -79,41 +87,63 @@ def batch_loss(
         right = jnp.sum(scored & (logits.argmax(-1) == targets))
         return loss + encoding.loss(shared, ctx), right, jnp.sum(scored)
 
-    keys = example_keys(derive(key, "example"), len(batch.tokens))
+    keys = example_keys(derive(key, "example"), numbers)
     loss, right, scored = jax.vmap(one, (per_example(), 0))(batch, keys)
-    return loss.mean(), right.sum() / scored.sum()
+    return loss.sum(), (right.sum(), scored.sum())
+
+
+def batch_loss(
+    recipe: Recipe, bucket: Extent, weights: Weights, batch: Example, key: PRNGKeyArray, step: Array
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Loss and accuracy on a batch whose length is at most `bucket`."""
+    numbers = jnp.arange(len(batch.tokens))
+    loss, (right, scored) = _summed_loss(recipe, bucket, weights, batch, numbers, key, step)
+    return loss / len(numbers), right / scored
+
+
+def gradient(
+    recipe: Recipe,
+    bucket: Extent,
+    tactics: Tactics,
+    weights: Weights,
+    batch: Example,
+    key: PRNGKeyArray,
+    step: Array,
+) -> tuple[Metrics, Weights]:
+    """`batch_loss` and its gradient, computed as suits the device."""
+    count = len(batch.tokens)
+
+    def share_of_loss(weights: Weights, numbers: Int[Array, "b"]) -> Any:
+        part = chosen(batch, numbers)
+        loss, counts = _summed_loss(recipe, bucket, weights, part, numbers, key, step)
+        return loss / count, counts
+
+    policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable  # The dense layers' outputs.
+    loss = jax.checkpoint(share_of_loss, policy=policy) if tactics.recompute else share_of_loss
+    size = tactics.micro_batch(recipe, bucket, count)
+    (value, (right, scored)), grads = summed_value_and_grad(loss, weights, count, size)
+    return Metrics(value, right / scored), grads
 
 
 def train_step(
     recipe: Recipe,
-    buckets: tuple[Extent, ...],
+    bucket: Extent,
+    tactics: Tactics,
     state: State,
     member: Member,
     batch: Example,
-    length: Int[Array, ""],
     step: Int[Array, ""],
 ) -> tuple[State, Metrics]:
     """A member whose loss or weights stop being finite keeps its last good state for good."""
-    branches = [
-        jax.value_and_grad(functools.partial(batch_loss, recipe, bucket), has_aux=True)
-        for bucket in buckets
-    ]
-    # `length` is the same for all members, so under vmap only one branch runs.
-    (loss, accuracy), grads = jax.lax.switch(
-        jnp.sum(length > jnp.array(buckets[:-1], int)),
-        branches,
-        state.weights,
-        batch,
-        make_key(member.seed, "model", step),
-        step,
-    )
+    key = make_key(member.seed, "model", step)
+    metrics, grads = gradient(recipe, bucket, tactics, state.weights, batch, key, step)
     updates, moments = optimizer(recipe, member).update(grads, state.optimizer, state.weights)
     weights = dict(optax.apply_updates(state.weights, updates))
     weights["encoding"] = {n: recipe.encoding.constrain(p) for n, p in weights["encoding"].items()}
     weights = unless_frozen(recipe, weights, state.weights)  # Or decay would move them.
 
     healthy = state.diverged_at == 0
-    finite = jnp.isfinite(loss + optax.tree.norm(grads) + optax.tree.norm(weights))
+    finite = jnp.isfinite(metrics.loss + optax.tree.norm(grads) + optax.tree.norm(weights))
     weights, moments = optax.tree.where(healthy & finite, (weights, moments), state[:2])
     diverged_at = jnp.where(healthy & ~finite, step + 1, state.diverged_at)
-    return State(weights, moments, diverged_at), Metrics(loss, accuracy)
+    return State(weights, moments, diverged_at), metrics

@@ -10,7 +10,7 @@ import jax
 from jax.experimental import topologies
 
 from pe_research.errors import unknown
-from pe_research.training.devices import Placement, bytes_needed, is_out_of_memory
+from pe_research.training.devices import Placement, Program, is_out_of_memory
 from pe_research.training.population import Population
 
 _COLLECTIVE = re.compile(
@@ -93,19 +93,19 @@ def collectives(program: jax.stages.Compiled) -> list[str]:
 
 def largest_population(population: Population) -> tuple[int, int]:
     """The most members at once within their room: found by compiling, and scaled up from that."""
-    room, (placement, program) = population.room, population.compiled
+    room, placement = population.room, population.placement
     chips = len(room.devices or ())
 
     def bytes_with(per_chip: int) -> float:
         larger = Placement.of(per_chip * chips, 1, room)
         try:
-            return bytes_needed(population.traced(larger).lower().compile())
+            return Program(population.traced(larger).lower().compile(), larger, room).bytes_needed
         except jax.errors.JaxRuntimeError as error:
             if is_out_of_memory(error):
                 return math.inf
             raise
 
-    needed = bytes_needed(program)
+    needed = population.program().bytes_needed
     if needed > room.memory:
         return 0, 0
     compiled, scaled = most_that_fit(bytes_with, placement.size / chips, needed, room.memory)

@@ -3,21 +3,24 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int
 
-from pe_research.core import Context, derive
-from pe_research.models import Weights
-from pe_research.training.data import example_keys
-from pe_research.training.devices import Placement, Room, fit, gather
-from pe_research.training.evaluation import Score, evaluation_model
-from pe_research.training.feeds import SPLITS, Place, stream_key
+from pe_research.core import Context, Example
+from pe_research.models import Model, Weights
+from pe_research.training.data import per_example
+from pe_research.training.devices import Placement, Program
+from pe_research.training.evaluation import Evaluator, Score, for_each_example
+from pe_research.training.feeds import SPLITS, Place
 from pe_research.training.recipe import Extent
 from pe_research.training.settings import EvalSettings, Split, Windowing
+from pe_research.training.tactics import Tactics
 from pe_research.training.text import TextRecipe, text_example
 from pe_research.training.windows import windows
 
@@ -32,32 +35,27 @@ Sums = Float[np.ndarray, "P 5 n"]
 def score_windows(
     recipe: TextRecipe,
     settings: EvalSettings,
+    length: int,
+    tactics: Tactics,
     weights: Weights,
-    batch: Int[Array, "B n"],
+    windows: Int[Array, "B n"],
     place: Place,
 ) -> Float[Array, "B 2 n"]:
     """Each token's loss in nats, and whether it was the likeliest."""
-    count, length = batch.shape
-    model = evaluation_model(recipe, settings, length)
-    batch_key = derive(stream_key(place), "model", place[3])
+    size = tactics.scoring_micro_batch(recipe, length, len(windows))
 
-    def one(window: Int[Array, "n"], example_key: PRNGKeyArray) -> Float[Array, "2 n"]:
-        example = text_example(recipe.task, model.blank, window)
-        ctx = Context.of(
-            example,
-            model.dims,
-            key=batch_key,
-            example_key=example_key,
-            random_positions=settings.random_positions,
-        )
+    def judge(model: Model, weights: Weights, example: Example, ctx: Context) -> Array:
+        window = example.tokens[-length:]
         if not recipe.large_vocab:
             return _judged(model.logits(weights, example, ctx, length), window)
         logits = model.logits_by_slot(weights, example, ctx, length)
-        rows = max(1, HEAD_BLOCK // (count * model.output_vocab))
+        rows = max(1, HEAD_BLOCK // (size * model.output_vocab))
         slots = jnp.arange(length)
         return jax.lax.map(lambda at: _judged(logits(at), window[at]), slots, batch_size=rows).T
 
-    return jax.vmap(one)(batch, example_keys(derive(stream_key(place), "example"), count, place[3]))
+    lay_out = functools.partial(text_example, recipe.task, recipe.model.blank)
+    batch = jax.vmap(lay_out, 0, per_example())(windows)
+    return for_each_example(recipe, settings, length, size, judge, weights, batch, place)
 
 
 def _judged(logits: Float[Array, "*n vocab"], targets: Int[Array, "*n"]) -> Float[Array, "2 *n"]:
@@ -65,31 +63,26 @@ def _judged(logits: Float[Array, "*n vocab"], targets: Int[Array, "*n"]) -> Floa
     return jnp.stack([loss, logits.argmax(-1) == targets])
 
 
-class TextEvaluator:
-    """Keeps a program for each length, which serves every way of laying windows."""
+class TextEvaluator(Evaluator):
+    """A length's program serves every way of laying windows."""
 
-    def __init__(self, recipe: TextRecipe, settings: EvalSettings, room: Room) -> None:
-        self.recipe, self.settings, self._room = recipe, settings, room
-        self._programs: dict[int, tuple[Placement, jax.stages.Compiled]] = {}
+    recipe: TextRecipe
+    score_batch = staticmethod(score_windows)
 
     def score(
         self,
         weights: Weights,
         extents: Sequence[Extent],
         report: Callable[[Extent], None] = lambda _: None,
-        way: Windowing = "non_overlapping",
+        way: Any = "non_overlapping",
     ) -> list[Score]:
         """Non-overlapping windows also give a score for each run of positions."""
         scores = []
         for length in map(int, extents):
-            if length not in self._programs:
-                self._programs[length] = self._compile(weights, length)
-            placement, program = self._programs[length]
+            program = self.program(weights, length)
             for split in self.settings.splits:
-                sums = gather([
-                    (real, self._sums(program, part, split, length, way, report))
-                    for real, part in placement.passes(weights)
-                ])  # fmt: skip
+                of_parts = functools.partial(self._sums, program, split, length, way, report)
+                sums = program.placement.collect(of_parts, weights)
                 scores.append(Score(split, length, _metrics(sums)))
                 if way == "non_overlapping":
                     scores += _by_position(sums, split)
@@ -97,45 +90,35 @@ class TextEvaluator:
 
     def _sums(
         self,
-        program: jax.stages.Compiled,
-        weights: Weights,
+        program: Program,
         split: Split,
         length: int,
         way: Windowing,
         report: Callable[[Extent], None],
-    ) -> Sums:
+        parts: list[Weights],
+    ) -> Float[np.ndarray, "parts P 5 n"]:
         task, settings = self.recipe.task, self.settings
         size = self.recipe.scoring_batch(length, settings)
         stream, index = task.tokens(split), np.arange(length)
         ends, counts = windows(way, length, self.recipe.span(settings), settings)
-        sums = np.zeros((len(jax.tree.leaves(weights)[0]), 5, length))
+        sums = np.zeros((len(parts), program.placement.size, 5, length))
         for first in range(0, len(ends), size):
             filler = (0, max(first + size - len(ends), 0))
             end, count = (np.pad(a[first : first + size], filler)[:, None] for a in (ends, counts))
             slots = len(stream) - end - length + index
             batch = np.asarray(stream[slots], np.int32)
             place = np.array([settings.seed, SPLITS.index(split), length, first], np.int32)
-            results = np.asarray(program(weights, batch, place), np.float64)
+            results = np.asarray(program.map(parts, repeat(batch), repeat(place)), np.float64)
             bigram = task.bigram(stream[np.maximum(slots - 1, 0)], batch)
             shared = np.stack([task.token_bytes[batch], np.ones(batch.shape), bigram], 1)
             scored = (index >= length - count)[:, None]
-            sums[:, :2] += results.sum(1, where=scored)
-            sums[:, 2:] += shared.sum(0, where=scored)
+            sums[:, :, :2] += results.sum(2, where=scored)
+            sums[:, :, 2:] += shared.sum(0, where=scored)
             report(length)
         return sums
 
-    def _compile(self, weights: Weights, length: int) -> tuple[Placement, jax.stages.Compiled]:
-        score = functools.partial(score_windows, self.recipe, self.settings)
-        size, place = self.recipe.scoring_batch(length, self.settings), np.zeros(4, np.int32)
-
-        def compile_for(placement: Placement) -> jax.stages.Compiled:
-            batch = jax.ShapeDtypeStruct(
-                (size, length), np.int32, sharding=placement.sharding("batch")
-            )
-            program = jax.jit(jax.vmap(score, (0, None, None)))
-            return program.lower(placement.abstract(weights), batch, place).compile()
-
-        return fit(compile_for, len(jax.tree.leaves(weights)[0]), size, self._room)
+    def _batch_shapes(self, bucket: Extent, size: int, placement: Placement) -> Any:
+        return jax.ShapeDtypeStruct((size, bucket), np.int32, sharding=placement.sharding("batch"))
 
 
 def _metrics(sums: Sums) -> dict[str, Float[np.ndarray, "P"]]:

@@ -1,0 +1,40 @@
+"""How a step is computed on each kind of device. These choices change results by rounding only."""
+
+import dataclasses
+import math
+
+from pe_research.core.composition import compose
+from pe_research.training.devices import Placement
+from pe_research.training.recipe import Extent, Recipe
+
+# A micro-batch has about this many numbers in its residual stream, which suits a core's cache...
+_STREAM = 576 * 64
+# ...and at least this many tokens, or reading the weights would outweigh using them.
+_FEWEST_TOKENS = 576
+ROWS_IN_CACHE = 256  # Longer inputs are scored in query blocks of at most this many rows.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tactics:
+    cores: int = 0  # That one member has to itself. If it has any, it takes micro-batches.
+    recompute: bool = False  # Whether the backward pass computes attention again.
+
+    @classmethod
+    def of(cls, placement: Placement) -> "Tactics":
+        # A TPU pads narrow heads and short rows to its 128 lanes, so they are costly to keep.
+        return cls(placement.cores, recompute=placement.mesh.devices.flat[0].platform == "tpu")
+
+    def micro_batch(self, recipe: Recipe, extent: Extent, batch_size: int) -> int:
+        """The examples to take at a time: a divisor of `batch_size`."""
+        if not self.cores:
+            return batch_size
+        tokens = self.cores * max(_FEWEST_TOKENS, _STREAM / recipe.model_settings.width)
+        divisors = [n for n in range(1, batch_size + 1) if batch_size % n == 0]
+        return min(divisors, key=lambda n: abs(math.log(n * recipe.tokens(extent) / tokens)))
+
+    def scoring_micro_batch(self, recipe: Recipe, extent: Extent, batch_size: int) -> int:
+        """In query blocks, each micro-batch would work out the terms of every distance again."""
+        parts = compose(recipe.encoding).parts
+        if recipe.tokens(extent) > ROWS_IN_CACHE and any("distance" in p.reads for p in parts):
+            return batch_size
+        return self.micro_batch(recipe, extent, batch_size)
