@@ -105,7 +105,8 @@ class InPairs(Tactics):
         pytest.param("seqpe", InPairs(), marks=pytest.mark.slow),  # It adds a loss of its own.
     ],
 )
-def test_tactics_change_no_gradient(spec, tactics):
+def test_tactics_change_no_gradient(spec, tactics, monkeypatch):
+    monkeypatch.setattr("pe_research.training.tactics._ROWS_RECOMPUTED", 5)
     recipe, key = recipe_of(encoding=spec), make_key(0)
     shapes, random = jax.eval_shape(recipe.model.init, key), np.random.default_rng(0)
     weights = jax.tree.map(lambda a: 0.3 * random.normal(size=a.shape).astype(a.dtype), shapes)

@@ -56,7 +56,7 @@ def attend(
     overlap = -len(q) % query_block
     return jax.tree.map(
         lambda a: jnp.concatenate([jax.lax.collapse(a[:-1], 0, 2), a[-1, overlap:]]),
-        jax.lax.map(one_block, starts),
+        jax.lax.map(jax.checkpoint(one_block), starts),
     )
 
 

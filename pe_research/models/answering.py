@@ -30,6 +30,7 @@ class Model(abc.ABC):
     input_vocab: int
     output_vocab: int
     query_block: int | None = None
+    recompute: bool = False  # Whether a gradient keeps only each block's input.
     train_tokens: int = Dims.train_tokens
     pretrain_tokens: int | None = None
     extended_last: bool = False
@@ -53,8 +54,8 @@ class Model(abc.ABC):
 
     @property
     def _transformer(self) -> Transformer:
-        vocab = self.blank + 1
-        return Transformer(self.settings, self.encoding, vocab, self.output_vocab, self.query_block)
+        sizes = self.blank + 1, self.output_vocab, self.query_block
+        return Transformer(self.settings, self.encoding, *sizes, self.recompute)
 
     def init(self, key: PRNGKeyArray) -> Weights:
         """New weights. Those outside the encoding depend on the key alone."""

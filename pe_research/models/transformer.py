@@ -1,5 +1,6 @@
 """Token ids in, logits out, for one example. Batch and population come from `vmap`."""
 
+import functools
 import math
 
 import flax.linen as nn
@@ -24,6 +25,7 @@ class Transformer(nn.Module):
     vocab: int
     classes: int
     query_block: int | None = None
+    recompute: bool = False
     headless: bool = False  # It then returns what `head` takes, in place of logits.
 
     @nn.compact
@@ -50,7 +52,7 @@ class Transformer(nn.Module):
             x = dropout(encoding.embed(params, x, at_input), settings.dropout, "input", at_input)
         state = encoding.start_state(params, at_input)
         x, cache = run_blocks(
-            settings, encoding, tree, x, state, ctx, self.query_block, cache, wanted
+            settings, encoding, tree, x, state, ctx, self.query_block, self.recompute, cache, wanted
         )
         return x if self.headless else head(settings, self.classes)(x), cache
 
@@ -67,6 +69,7 @@ def run_blocks(
     state: Float[Array, "Q H F"],
     ctx: Context,
     query_block: int | None,
+    recompute: bool,
     cache: Cache | None = None,
     wanted: tuple[ArrayLike, int] | None = None,
 ) -> tuple[Float[Array, "Q D"], Cache]:
@@ -74,13 +77,14 @@ def run_blocks(
     x, new_cache = x.astype(settings.dtype), []
     for layer in range(settings.layers):
         params, here = encoding.params_at(tree, layer), encoding.at_layer(layer)
-        x, state, records = Block(settings, here, query_block, name=f"block{layer}")(
-            x,
-            state,
-            params,
-            here.locate(params, ctx, layer),
-            cache[layer] if cache else None,
-            wanted if layer == settings.layers - 1 else None,
+        apply = functools.partial(
+            Block.__call__,
+            params=params,
+            ctx=here.locate(params, ctx, layer),
+            cache=cache[layer] if cache else None,
+            wanted=wanted if layer == settings.layers - 1 else None,
         )
+        block = Block(settings, here, query_block, name=f"block{layer}")
+        x, state, records = (nn.remat(apply) if recompute else apply)(block, x, state)
         new_cache.append(records)
     return layer_norm(settings.dtype, "final_norm")(x) if settings.norm == "pre" else x, new_cache

@@ -21,7 +21,7 @@ from pe_research.sweep.run import TRACED_KEYS
 from pe_research.sweep.scoring import Scorer
 from pe_research.sweep.store import Unit, encode
 from pe_research.training.buckets import training_buckets
-from pe_research.training.devices import Room
+from pe_research.training.devices import Room, accelerators
 from pe_research.training.population import Population
 from pe_research.training.settings import EvalSettings, Member
 from pe_research.training.step import State
@@ -53,8 +53,7 @@ class Job:
         rates = [[run.settings[key] for run in runs] for key in TRACED_KEYS[1:]]
         members: Any = [np.array(seed, np.int32), *np.array(rates, np.float32)]
         engine = EngineSettings(**self.request["engine"])
-        accelerators = 0 if jax.default_backend() == "cpu" else jax.local_device_count()
-        buckets = training_buckets(self.recipe, len(runs), engine.buckets, accelerators)
+        buckets = training_buckets(self.recipe, len(runs), engine.buckets, accelerators())
         self.population = Population(self.recipe, Member(*members), buckets, self.room)
         self.scorer = Scorer(self.unit, self.settings, self.room, self._begin, self._write)
         self.running = Checkpoints(self.unit.folder / "checkpoints")

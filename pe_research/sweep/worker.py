@@ -1,6 +1,7 @@
 """A worker takes units one after another. As a process, it reads their ids from standard input."""
 
 import contextlib
+import dataclasses
 import gc
 import json
 import os
@@ -65,12 +66,11 @@ def _run_within_memory(
 ) -> None:
     """Halves the members that are taken at a time until they fit."""
     asked = unit.read("request")["engine"]["memory_gb"]
-    memory = asked * 1e9 if asked else _device_memory(workers)
+    room = room_here(workers, asked)
     # A split holds for later launches too, so that they repeat, but only on a machine like this.
-    machine = [jax.local_device_count(), jax.local_devices()[0].device_kind, memory, workers]
+    machine = [jax.local_device_count(), jax.local_devices()[0].device_kind, room.memory, workers]
     split = unit.read("split")
     members = split["members"] if split and split["machine"] == machine else len(unit.runs)
-    is_lone_cpu = jax.default_backend() == "cpu" and jax.local_device_count() == 1
     too_large = lease.follows_memory_kill
     while True:
         if too_large:
@@ -83,7 +83,7 @@ def _run_within_memory(
             members = -(-members // 2)
             unit.write("split", {"machine": machine, "members": members})
             print(f"Unit {unit.id} ran out of memory. Trying {members} at a time.", file=sys.stderr)
-        room = Room(memory, members, cores=len(usable_cores()) if is_lone_cpu else 0)
+        room = dataclasses.replace(room, members=members)
         try:
             return Job(unit, lease, room, report, stopping).run()
         except Exception as error:
@@ -91,6 +91,13 @@ def _run_within_memory(
             if not too_large:
                 raise
         gc.collect()  # The failed job's arrays may still be on the device.
+
+
+def room_here(workers: int = 1, memory_gb: float | None = None) -> Room:
+    """What one of this machine's `workers` may use."""
+    is_lone_cpu = jax.default_backend() == "cpu" and jax.local_device_count() == 1
+    memory = memory_gb * 1e9 if memory_gb else _device_memory(workers)
+    return Room(memory, cores=len(usable_cores()) if is_lone_cpu else 0)
 
 
 def usable_cores() -> list[int]:

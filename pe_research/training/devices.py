@@ -121,6 +121,10 @@ def over_members(function: Callable[..., Tree], axes: tuple[Any, ...]) -> Callab
     return call
 
 
+def accelerators() -> int:
+    return 0 if jax.default_backend() == "cpu" else jax.local_device_count()
+
+
 def gather(parts: list[tuple[int, Tree]]) -> Tree:
     """Undoes `Placement.passes`: one tree on the host, without the filler."""
     real = [jax.tree.map(lambda a, n=n: np.asarray(a)[:n], part) for n, part in parts]

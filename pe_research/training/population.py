@@ -169,7 +169,7 @@ class _Queue:
     """The metrics of steps that have been sent to the devices. Only old ones are waited for."""
 
     def __init__(self, on_done: Callable[[], None]) -> None:
-        self._on_done, self._most = on_done, 1
+        self._on_done, self._most = on_done, 0
         self._sent: collections.deque[tuple[float, Any]] = collections.deque()
         self._done: list[Any] = []
 

@@ -55,6 +55,7 @@ def answer_loss(
 def _summed_loss(
     recipe: Recipe,
     bucket: Extent,
+    tactics: Tactics,
     weights: Weights,
     batch: Example,
     numbers: Int[Array, "B"],
@@ -63,13 +64,14 @@ def _summed_loss(
 ) -> tuple[Float[Array, ""], tuple[Int[Array, ""], Int[Array, ""]]]:
     """For some of a batch's examples, by number: their loss, and the tokens right and scored."""
     encoding, slots = recipe.encoding, recipe.answer_slots(bucket)
+    model = tactics.training_model(recipe, bucket)
     if recipe.train.only:  # With no gradient, frozen weights add nothing to the clipped norm.
         weights = unless_frozen(recipe, weights, jax.lax.stop_gradient(weights))
 
     def one(example: Example, example_key: PRNGKeyArray) -> tuple[Array, Array, Array]:
         context = functools.partial(
             Context.of,
-            dims=recipe.model.dims,
+            dims=model.dims,
             key=key,
             example_key=example_key,
             train=True,
@@ -78,7 +80,7 @@ def _summed_loss(
         example = trimmed(example, recipe.tokens(bucket))
         example = encoding.example(example, context(example))
         ctx = context(example)
-        logits, final = recipe.model.outputs(weights, example, ctx, slots)
+        logits, final = model.outputs(weights, example, ctx, slots)
         targets, real, scored = answer_slots(example, slots)
         shared = encoding.params_at(weights["encoding"], None)
         loss, ctx = answer_loss(logits, targets, real), encoding.locate(shared, ctx, None)
@@ -97,7 +99,9 @@ def batch_loss(
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Loss and accuracy on a batch whose length is at most `bucket`."""
     numbers = jnp.arange(len(batch.tokens))
-    loss, (right, scored) = _summed_loss(recipe, bucket, weights, batch, numbers, key, step)
+    loss, (right, scored) = _summed_loss(
+        recipe, bucket, Tactics(), weights, batch, numbers, key, step
+    )
     return loss / len(numbers), right / scored
 
 
@@ -115,13 +119,11 @@ def gradient(
 
     def share_of_loss(weights: Weights, numbers: Int[Array, "b"]) -> Any:
         part = chosen(batch, numbers)
-        loss, counts = _summed_loss(recipe, bucket, weights, part, numbers, key, step)
+        loss, counts = _summed_loss(recipe, bucket, tactics, weights, part, numbers, key, step)
         return loss / count, counts
 
-    policy = jax.checkpoint_policies.dots_with_no_batch_dims_saveable  # The dense layers' outputs.
-    loss = jax.checkpoint(share_of_loss, policy=policy) if tactics.recompute else share_of_loss
     size = tactics.micro_batch(recipe, bucket, count)
-    (value, (right, scored)), grads = summed_value_and_grad(loss, weights, count, size)
+    (value, (right, scored)), grads = summed_value_and_grad(share_of_loss, weights, count, size)
     return Metrics(value, right / scored), grads
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from pe_research.core.composition import compose
+from pe_research.models import Model
 from pe_research.training.devices import Placement
 from pe_research.training.recipe import Extent, Recipe
 
@@ -11,18 +12,26 @@ from pe_research.training.recipe import Extent, Recipe
 _STREAM = 576 * 64
 # ...and at least this many tokens, or reading the weights would outweigh using them.
 _FEWEST_TOKENS = 576
+_ROWS_RECOMPUTED = 64  # The most queries whose attention weights are held at a time.
 ROWS_IN_CACHE = 256  # Longer inputs are scored in query blocks of at most this many rows.
 
 
 @dataclasses.dataclass(frozen=True)
 class Tactics:
     cores: int = 0  # That one member has to itself. If it has any, it takes micro-batches.
-    recompute: bool = False  # Whether the backward pass computes attention again.
+    recompute: bool = False  # Whether the backward pass computes each block again.
 
     @classmethod
     def of(cls, placement: Placement) -> "Tactics":
         # A TPU pads narrow heads and short rows to its 128 lanes, so they are costly to keep.
         return cls(placement.cores, recompute=placement.mesh.devices.flat[0].platform == "tpu")
+
+    def training_model(self, recipe: Recipe, extent: Extent) -> Model:
+        if not self.recompute:
+            return recipe.model
+        tokens = recipe.tokens(extent)
+        rows = math.ceil(tokens / math.ceil(tokens / _ROWS_RECOMPUTED))
+        return dataclasses.replace(recipe.model, recompute=True, query_block=rows)
 
     def micro_batch(self, recipe: Recipe, extent: Extent, batch_size: int) -> int:
         """The examples to take at a time: a divisor of `batch_size`."""
