@@ -11,6 +11,7 @@ from tiny import recipe_of
 
 from pe_research.core import Context, Dims, attend, cudnn, make_key
 from pe_research.encodings import parse_encoding
+from pe_research.encodings.contextual.common import sum_from
 from pe_research.training import microbatches, population
 from pe_research.training.data import Source
 from pe_research.training.step import batch_loss, gradient
@@ -28,7 +29,7 @@ def attention_and_gradients(spec, dtype="float32", **options):
     *qkv, d_out = jnp.asarray(random.normal(size=(4, 2, 3, 7, 2, 8)), dtype)
 
     def one(params, q, k, v):
-        ctx = encoding.locate(params, Context.at(jnp.arange(7), DIMS), 0)
+        ctx = encoding.locate(params, Context.at(jnp.arange(7), DIMS, key=make_key(0)), 0)
         return attend(encoding, params, q, k, v, ctx, **options).out
 
     @jax.jit
@@ -46,19 +47,37 @@ def test_fused_attention_has_the_same_values_and_gradients(spec, block):
     jax.tree.map(close, fused, attention_and_gradients(spec))
 
 
+@pytest.mark.parametrize(
+    ("scheme", "differs"),
+    [("randomized(max_position=64)", True), ("randomized(distances=True)", False)],
+)
+def test_transformer_xl_is_the_same_on_long_inputs(monkeypatch, scheme, differs):
+    short = attention_and_gradients(f"{scheme}+transformer_xl", query_block=3)
+    monkeypatch.setattr("pe_research.encodings.sequence.transformer_xl._LONG", 0)
+    long = attention_and_gradients(f"{scheme}+transformer_xl", query_block=3)
+    for actual, expected in zip(*map(jax.tree.leaves, (long, short)), strict=True):
+        assert np.linalg.norm(actual - expected) < 1e-4 * np.linalg.norm(expected)
+    assert (long[0] != short[0]).any() == differs
+
+
+def test_sums_over_keys_cross_the_ends_of_runs():
+    terms = np.random.default_rng(0).normal(size=(2, 3, 70)).astype(np.float32)
+    close(jax.jit(sum_from)(terms), terms[..., ::-1].cumsum(-1, np.float64)[..., ::-1])
+
+
 class StandIn:
     """Has cuDNN's limits, on top of JAX's plain attention."""
 
     def __init__(self, monkeypatch, fault=lambda q, k, v, bias: (q, k, v, bias)):
         self.batches, self.fault = set(), fault
-        monkeypatch.setattr(cudnn, "_on_gpu", lambda: True)
+        monkeypatch.setattr(cudnn, "_on_one_gpu", lambda: True)
         monkeypatch.setattr(cudnn, "_kernel", self.kernel)
         monkeypatch.setattr(
             cudnn, "_passes_trial", functools.cache(cudnn._passes_trial.__wrapped__)
         )
 
     def kernel(self, q, k, v, bias):
-        assert q.dtype == bias.dtype == jnp.bfloat16 and q.shape[1] % 2 == k.shape[1] % 2 == 0
+        assert q.dtype == jnp.bfloat16 and q.shape[1] % 2 == k.shape[1] % 2 == 0
         assert bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1])
         self.batches.add(len(q))
         inputs = (a.astype(jnp.float32) for a in self.fault(q, k, v, bias))
@@ -76,16 +95,30 @@ def test_cudnn_gets_members_and_examples_as_one_batch(monkeypatch):
 
 @pytest.mark.parametrize(
     "fault",
-    [lambda q, k, v, bias: (q, k, v, jax.lax.stop_gradient(bias)), lambda *_: 1 / 0],
-    ids=["drops a gradient", "refuses"],
+    [
+        lambda q, k, v, bias: (q, k, v, jax.lax.stop_gradient(bias)),
+        lambda q, k, v, bias: (q, k, v, jax.lax.reduce_precision(bias, 8, 7)),
+        lambda *_: 1 / 0,
+    ],
+    ids=["drops a gradient", "rounds the bias", "refuses"],
 )
 def test_a_cudnn_that_fails_its_trial_is_not_used(monkeypatch, fault):
     StandIn(monkeypatch, fault)
-    assert not cudnn.suits(*jnp.zeros((3, 7, 2, 8), jnp.bfloat16))
+    assert not cudnn.suits(*jnp.zeros((3, 7, 2, 8), jnp.bfloat16), jnp.zeros((2, 7, 7)))
 
 
-@pytest.mark.parametrize(("spec", "dtype"), [("rope", "float32"), ("shaw", "bfloat16")])
-def test_cudnn_is_not_tried_in_float32_or_if_the_weights_are_needed(monkeypatch, spec, dtype):
+def test_logits_that_would_show_through_the_mask_of_cudnn_give_nan(monkeypatch):
+    StandIn(monkeypatch)
+    q, rest = jnp.ones((2, 1, 8), jnp.bfloat16), (jnp.zeros((1, 1, 1)), jnp.tri(2, dtype=bool))
+    attention = jax.jit(cudnn.cudnn_attention)
+    assert cudnn.suits(q, q, q, rest[0]) and (attention(q, q, q, *rest) == 1).all()
+    assert np.isnan(attention(q, 1e12 * q, q, *rest)).all()
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype"), [("rope", "float32"), ("shaw", "bfloat16"), ("xpos", "bfloat16")]
+)
+def test_cudnn_is_not_tried_unless_the_dtype_and_the_encoding_allow(monkeypatch, spec, dtype):
     kernel = StandIn(monkeypatch)
     jax.eval_shape(lambda: attention_and_gradients(spec, dtype, fused=True))
     assert not kernel.batches
@@ -137,6 +170,13 @@ def test_what_the_examples_share_is_computed_outside_the_loop():
     factor = np.exp(np.arange(6) / 4).sum()
     (value, numbers), grads = total(weights)
     close([value, numbers, *grads], [np.sin(1) * factor, 15, 0, np.cos(1) * factor])
+
+
+def test_gradients_of_bfloat16_values_are_added_up_in_float32():
+    def function(weight, numbers):
+        return jnp.sum(weight.astype(jnp.bfloat16) * (numbers >= 0)).astype(jnp.float32), ()
+
+    assert microbatches.summed_value_and_grad(function, jnp.ones(()), 1024, 1)[1] == 1024
 
 
 @pytest.mark.parametrize(("cores", "batch", "size"), [(0, 128, 128), (1, 128, 8), (4, 100, 25)])

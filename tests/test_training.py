@@ -13,7 +13,7 @@ from pe_research.core import Encoding, make_key
 from pe_research.encodings.sequence.rope import Rope
 from pe_research.training import buckets, evaluation
 from pe_research.training.data import Source, length_at
-from pe_research.training.devices import Room
+from pe_research.training.devices import Placement, Room
 from pe_research.training.evaluation import Evaluator
 from pe_research.training.feeds import training_feed
 from pe_research.training.optimizer import optimizer, schedule
@@ -63,6 +63,12 @@ def test_members_on_threads_and_in_micro_batches_match_those_mapped_together(tog
     assert_close(pick(metrics, [0, 1, 2]), pick(together[2], [0, 1, 2]))
     weights = pick(apart.weights, [0, 1])
     assert_close(scores_of(weights, [5], cores=2), scores_of(weights, [5]))
+
+
+def test_a_cpu_that_ran_out_of_memory_holds_fewer_members_at_a_time():
+    placement = Placement.of(5, 8, Room(AMPLE, members=2, cores=1))
+    assert [reals for reals, _ in placement.passes(np.arange(5))] == [[1, 1], [1, 1], [1]]
+    assert placement.collect(lambda parts: parts, np.arange(5)).tolist() == [0, 1, 2, 3, 4]
 
 
 def test_the_state_is_donated(together):

@@ -92,7 +92,9 @@ def sharpness(
 def _prepared(
     encoding: Encoding, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
 ) -> tuple[Queries, Keys, Keys, Context]:
-    ctx = ctx.replace(_distance=encoding.pairwise(params, ctx.distance, ctx))
+    differences = ctx.distance
+    if (distance := encoding.pairwise(params, differences, ctx)) is not differences:
+        ctx = ctx.replace(_distance=distance)
     ctx = ctx.replace(_visible=encoding.mask(params, ctx.visible, ctx))
     q, k, v = (a.astype(v.dtype) for a in encoding.qkv(params, q, k, v, ctx))
     return q, k, v, ctx
@@ -103,7 +105,8 @@ def _attend_fused(
 ) -> Attended:
     q, k, v, ctx = _prepared(encoding, params, q, k, v, ctx)
     bias = jnp.array(encoding.bias(params, q, k, ctx), jnp.float32, ndmin=3)
-    kernel = cudnn.cudnn_attention if cudnn.suits(q, k, v) else softmax_attention
+    by_cudnn = not encoding.huge_hidden_logits and cudnn.suits(q, k, v, bias)
+    kernel = cudnn.cudnn_attention if by_cudnn else softmax_attention
     out = kernel(q / math.sqrt(ctx.dims.head_width), k, v, bias, ctx.visible)
     out = encoding.output(params, out, q, v, ctx)
     return Attended(out.astype(v.dtype), ctx.queries.state)

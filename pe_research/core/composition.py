@@ -159,6 +159,10 @@ class Composed(Encoding):
     def needs_tags(self) -> tuple[str, ...]:
         return tuple(tag for part in self.parts for tag in part.needs_tags)
 
+    @property
+    def huge_hidden_logits(self) -> bool:
+        return any(part.huge_hidden_logits for part in self.parts)
+
     def overrides(self, hook: str) -> bool:
         return any(part.overrides(hook) for part in self.parts)
 

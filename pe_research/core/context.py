@@ -175,6 +175,11 @@ class Context:
             return self._distance
         return self.select(self.keys.pos)[:, None] - self.keys.pos
 
+    @property
+    def has_own_distances(self) -> bool:
+        """Whether a scheme has supplied `distance`, so that it does not follow from `pos`."""
+        return self._distance is not None
+
     def select(self, whole: Array) -> Array:
         """The query rows of an array that has a row for every key."""
         return whole if self._rows is None else jax.lax.dynamic_slice_in_dim(whole, *self._rows)

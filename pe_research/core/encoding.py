@@ -80,7 +80,7 @@ class Encoding(Named):
 
     layers: tuple[Natural, ...] | None = dataclasses.field(default=None, kw_only=True)
 
-    # These three may be set as class attributes, like those above.
+    # These four may be set as class attributes, like those above.
 
     @property
     def works_on(self) -> tuple[Space, ...]:
@@ -94,6 +94,11 @@ class Encoding(Named):
     @property
     def needs_tags(self) -> tuple[str, ...]:
         return ()
+
+    @property
+    def huge_hidden_logits(self) -> bool:
+        """Whether q.k may pass 1e9 for a hidden key, which would show through cuDNN's mask."""
+        return False
 
     def __init_subclass__(cls) -> None:
         # A variant of a method such as rope may well read one axis only, so it must say for itself.

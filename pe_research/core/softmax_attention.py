@@ -32,15 +32,16 @@ def _forward(q: Queries, k: Keys, v: Keys, bias: Array, visible: Array) -> tuple
     raised = jnp.exp(logits - logits.max(-1, keepdims=True))
     total = raised.sum(-1).T[..., None]
     out = _product(raised.astype(v.dtype), v.swapaxes(0, 1)).swapaxes(0, 1) / total
-    return out, (q, k, v, bias, raised, total, out)
+    return out, (q, k, v, bias, visible, raised, total, out)
 
 
 def _backward(kept: Kept, d_out: Queries) -> tuple[Queries, Keys, Keys, Scores, None]:
-    q, k, v, bias, raised, total, out = kept
+    q, k, v, bias, visible, raised, total, out = kept
     g = d_out / total
     mean = (g * out).sum(-1).T[..., None]
     g = g.astype(v.dtype)
     d_logits = raised * (_product(g.swapaxes(0, 1), v.transpose(1, 2, 0)) - mean)
+    d_logits = jnp.where(visible, d_logits, 0)  # For a row that sees no key.
     d_bias = d_logits.sum([n for n in range(3) if bias.shape[n] == 1], keepdims=True)
     d_logits = d_logits.astype(q.dtype)
     d_q = _product(d_logits, k.swapaxes(0, 1)).swapaxes(0, 1)

@@ -34,7 +34,7 @@ def device_names() -> str:
 
 
 def worker_limit(asked: int | None) -> int:
-    """One worker drives all accelerators. On a CPU, XLA uses a second core badly: one each."""
+    """One worker drives all accelerators. On a CPU, each core gets one."""
     if asked is not None and asked < 1:
         raise UsageError(f"--workers must be 1 or more, not {asked}.")
     if jax.process_count() > 1:
@@ -74,7 +74,9 @@ class ProcessLane(Lane):
     def __init__(self, stopping: threading.Event, number: int, workers: int) -> None:
         super().__init__(stopping)
         cores = usable_cores()
-        self._workers, self._cores = workers, cores[number % len(cores) :: workers]
+        # All get as many, or a unit's rounding would depend on the worker that took it.
+        self._cores = cores[number % len(cores) :: workers][: max(1, len(cores) // workers)]
+        self._workers = workers
         self._process: subprocess.Popen[str] | None = None
         self._starting = threading.Lock()
 

@@ -96,8 +96,10 @@ def _run_within_memory(
 def room_here(workers: int = 1, memory_gb: float | None = None) -> Room:
     """What one of this machine's `workers` may use."""
     is_lone_cpu = jax.default_backend() == "cpu" and jax.local_device_count() == 1
-    memory = memory_gb * 1e9 if memory_gb else _device_memory(workers)
-    return Room(memory, cores=len(usable_cores()) if is_lone_cpu else 0)
+    is_pinned = hasattr(os, "sched_getaffinity")
+    cores = max(1, len(usable_cores()) // (1 if is_pinned else workers))
+    memory = memory_gb * 1e9 if memory_gb else _device_memory(workers, cores)
+    return Room(memory, cores=cores if is_lone_cpu else 0)
 
 
 def usable_cores() -> list[int]:
@@ -111,13 +113,13 @@ def _is_out_of_memory(error: Exception) -> bool:
     return on_host or is_out_of_memory(error)
 
 
-def _device_memory(workers: int) -> float:
+def _device_memory(workers: int, cores: int) -> float:
     """From totals, not from what is free, so that a command always makes the same passes."""
     stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return USABLE_SHARE * stats["bytes_limit"]
     share = psutil.virtual_memory().total / (2 * workers * jax.local_device_count())
-    return min(share, _MEMORY_PER_CORE * len(usable_cores()))
+    return min(share, _MEMORY_PER_CORE * cores)
 
 
 def serve(location: str, workers: str) -> None:

@@ -33,6 +33,7 @@ class Placement:
     size: int
     mesh: Mesh
     cores: int = 0  # For each member, if they are computed apart.
+    together: int = 1  # Parts of `size` members that are on the devices at a time.
 
     @classmethod
     def of(cls, members: int, batch_size: int, room: Room) -> "Placement":
@@ -40,7 +41,12 @@ class Placement:
         devices = room.devices or jax.local_devices()
         if room.cores:
             mesh = Mesh(np.array([devices[:1]]), ("run", "batch"))
-            return cls(1, mesh, cores=max(1, room.cores // members))
+            return cls(
+                1,
+                mesh,
+                cores=max(1, room.cores // members),
+                together=min(members, room.members or members),
+            )
         runs = len(devices) if members >= len(devices) else math.gcd(members, len(devices))
         splits = math.gcd(len(devices) // runs, batch_size)
         mesh = Mesh(np.array(devices[: runs * splits]).reshape(runs, splits), ("run", "batch"))
@@ -59,12 +65,12 @@ class Placement:
         )
 
     def count_passes(self, members: int) -> int:
-        return 1 if self.cores else -(-members // self.size)
+        return -(-members // (self.size * self.together))
 
     def passes(self, tree: Tree) -> Iterator[tuple[list[int], list[Tree]]]:
         """Cuts a tree into parts of `size` members. Yields those that go on the devices together.
 
-        That is one part, or on a CPU all. The numbers say how many members are not filler.
+        The numbers say how many members are not filler.
         """
         members = len(jax.tree.leaves(tree)[0])
 
@@ -72,7 +78,7 @@ class Placement:
             chosen = np.minimum(np.arange(first, first + self.size), members - 1)
             return jax.device_put(jax.tree.map(lambda a: a[chosen], tree), self.sharding("run"))
 
-        for firsts in np.split(np.arange(0, members, self.size), self.count_passes(members)):
+        for firsts in np.array_split(np.arange(0, members, self.size), self.count_passes(members)):
             yield np.minimum(self.size, members - firsts).tolist(), list(map(part, firsts))
 
     def collect(self, function: Callable[[list[Tree]], Iterable[Any]], tree: Tree) -> Any:
@@ -88,8 +94,8 @@ class Program:
         self.compiled, self.placement = compiled, placement
         usage = compiled.memory_analysis()
         self.bytes_needed = usage.temp_size_in_bytes + usage.argument_size_in_bytes if usage else 0
-        fitting = max(1, int(min(room.cores, room.memory / max(1, self.bytes_needed))))
-        self._threads = min(fitting, room.members or fitting)
+        fitting = room.memory / max(1, self.bytes_needed)
+        self._threads = max(1, int(min(room.cores, placement.together, fitting)))
 
     def map(self, *arguments: Iterable[Any]) -> list[Any]:
         """Like the builtin. An accelerator's results come at once, before they are computed."""

@@ -128,7 +128,7 @@ def _text_chunks(task: TextTask, marker: int, train: TrainSettings, placement: P
 def _image_chunks(task: ImageTask, view: View, train: TrainSettings, placement: Placement) -> Feed:
     source, size = ImageSource(view, train.crop, train.flip), train.batch_size
     batches = (placement.size, size, *view.shown, task.channels)
-    steps = max(1, min(CHUNK_STEPS, _CHUNK_BYTES // math.prod(batches)))
+    steps = max(1, min(CHUNK_STEPS, _CHUNK_BYTES // (placement.together * math.prod(batches))))
     sharding = placement.sharding(None, "run", "batch")
     loaded = (
         jax.ShapeDtypeStruct((steps, *batches), np.uint8, sharding=sharding),

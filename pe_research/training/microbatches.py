@@ -27,9 +27,11 @@ def summed_value_and_grad(function: Function, weights: Any, count: int, size: in
         part = jax.value_and_grad(after, has_aux=True)(shared, discrete, numbers)
         return jax.tree.map(jnp.add, total, part), None
 
-    zeros = jax.tree.map(jnp.zeros_like, (shapes, shared))
+    # A long sum in bfloat16 would lose its later terms.
+    wide = [jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)) for a in shared]
+    zeros = jax.tree.map(jnp.zeros_like, shapes), wide
     (value, grads), _ = jax.lax.scan(add, zeros, jnp.arange(count).reshape(-1, size))
-    return value, pull_back(grads)[0]
+    return value, pull_back([g.astype(a.dtype) for g, a in zip(grads, shared, strict=True)])[0]
 
 
 def mapped(function: Function, weights: Any, count: int, size: int) -> Float[Array, "count ..."]:

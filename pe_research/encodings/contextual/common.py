@@ -6,6 +6,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from pe_research.core import Dims, Params, Scores, derive
 
+_RUN = 32
+
 
 def init_gate(key: PRNGKeyArray, name: str, dims: Dims) -> Params:
     """An affine map from a token to one number for each head, which starts near zero."""
@@ -18,6 +20,19 @@ def gate(params: Params, name: str, x: Float[Array, "T D"]) -> Float[Array, "H T
     return (x.astype(jnp.float32) @ params[name] + params[f"{name}_bias"]).T
 
 
+def sum_from(terms: Scores) -> Scores:
+    """For each key, the sum of its term and all later ones.
+
+    Within runs of keys it is a matrix product, which a CPU does several times faster than `cumsum`.
+    """
+    *rows, keys = terms.shape
+    runs = jnp.pad(terms, [(0, 0), (0, 0), (0, -keys % _RUN)]).reshape(*rows, -1, _RUN)
+    within = jnp.matmul(runs, jnp.tri(_RUN, dtype=terms.dtype), precision="highest")
+    totals = jnp.pad(within[..., 1:, 0], [(0, 0), (0, 0), (0, 1)])
+    later = jax.lax.cumsum(totals, axis=2, reverse=True)
+    return (within + later[..., None]).reshape(*rows, -1)[..., :keys]
+
+
 def sum_after(terms: Float[Array, "H #Q K"], counted: Bool[Array, "Q K"]) -> Scores:
     """For each key, the sum of the counted terms in later slots.
 
@@ -25,4 +40,4 @@ def sum_after(terms: Float[Array, "H #Q K"], counted: Bool[Array, "Q K"]) -> Sco
     running sums from the start would not.
     """
     later = jnp.pad(jnp.where(counted, terms, 0)[..., 1:], [(0, 0), (0, 0), (0, 1)])
-    return jax.lax.cumsum(later, axis=2, reverse=True)
+    return sum_from(later)

@@ -12,15 +12,25 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from pe_research.core import Context, Count, Dims, Encoding, Params, Queries, Scores, Setup
+from pe_research.encodings.contextual.common import sum_from
 from pe_research.encodings.refusals import refuse_partners
 
 
 def gated_positions(logits: Scores, visible: Bool[Array, "Q K"]) -> Scores:
     """The gates summed from each key up to the query."""
-    return jax.lax.cumsum(jnp.where(visible, jax.nn.sigmoid(logits), 0), axis=2, reverse=True)
+    return sum_from(jnp.where(visible, jax.nn.sigmoid(logits), 0))
+
+
+def interpolated(values: Float[Array, "H Q N"], place: Scores) -> Scores:
+    """Each row of `values` at fractional places, by one flat gather of heights and slopes."""
+    heads, rows, count = values.shape
+    lines = jnp.stack([values, jnp.diff(values, append=values[..., -1:])], axis=-1).reshape(-1, 2)
+    first = count * jnp.arange(heads * rows).reshape(heads, rows, 1)
+    line = lines.at[first + place.astype(int)].get(mode="clip")
+    return line[..., 0] + (place - jnp.floor(place)) * line[..., 1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +72,4 @@ class Cope(Encoding):
         by_position = jnp.einsum("qhd,nd->hqn", q, params["table"])
         if self.scaled:
             by_position /= math.sqrt(ctx.dims.head_width)
-        below = jnp.take_along_axis(by_position, jnp.floor(place).astype(int), axis=-1)
-        above = jnp.take_along_axis(by_position, jnp.ceil(place).astype(int), axis=-1)
-        return logits + below + (place - jnp.floor(place)) * (above - below)
+        return logits + interpolated(by_position, place)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from pe_research.core import Context, Count, Dims, Encoding, Keys, Params, Queries, Scores
+from pe_research.encodings.contextual.common import sum_after
 
 _CHUNK = 64
 _TAPS = 3
@@ -91,6 +92,5 @@ class Path(Encoding):
         w, beta, log_forget = self.transitions(params, ctx)
         logits = householder_product(q, k, w, beta, ctx.visible)
         if log_forget is not None:
-            gates = jnp.where(ctx.visible, log_forget.T[:, None], 0)
-            logits += jax.lax.cumsum(gates, axis=2, reverse=True) - gates
+            logits += sum_after(log_forget.T[:, None], ctx.visible)
         return logits / math.sqrt(ctx.dims.head_width)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from pe_research.core import Context, Dims, Encoding, Keys, Params, Positive, Queries, Scores
-from pe_research.encodings.contextual.common import gate
+from pe_research.encodings.contextual.common import gate, sum_from
 
 
 def threshold_weights(
@@ -22,7 +22,7 @@ def threshold_weights(
 ) -> Scores:
     """The weights, for each query's log decay per kept key."""
     kept = visible & (logits > 0)
-    count = jax.lax.cumsum(kept.astype(jnp.float32), axis=2, reverse=True)
+    count = sum_from(kept.astype(jnp.float32))
     # A finite filler, because -inf would make an empty row NaN.
     logits = jnp.where(kept, logits + count * log_decay[..., None], jnp.finfo(logits.dtype).min)
     return jnp.where(kept, jax.nn.softmax(logits), 0)

@@ -30,6 +30,9 @@ from pe_research.core import (
 from pe_research.core.options import Rate
 from pe_research.encodings.sequence.sinusoidal import require_width, sinusoid
 
+# Up to this many keys, a vector for each pair is quicker, since a whole batch shares them.
+_LONG = 128
+
 
 def kept_channels(
     key: PRNGKeyArray, distance: Float[Array, "Q K"], width: int, rate: float
@@ -69,20 +72,33 @@ class TransformerXL(Encoding):
         return {"projection": projection / math.sqrt(dims.width), **biases}
 
     def bias(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
+        is_plain = not (ctx.has_own_distances or self.max_distance or (self.dropout and ctx.train))
+        way = self._by_angle_sum if is_plain and len(k) > _LONG else self._by_pair
+        by_position = way(params["projection"], q + params["w"], ctx)
+        by_content = jnp.einsum("hd,khd->hk", params["u"], k)[:, None]
+        return (by_position + by_content) / math.sqrt(ctx.dims.head_width)
+
+    def _by_angle_sum(self, projection: Float[Array, "D H Dh"], q: Queries, ctx: Context) -> Scores:
+        """Expands sin(i - j) and cos(i - j), so that no array has a vector for each pair."""
+        table = sinusoid(ctx.keys.pos[:, 0], len(projection), self.base)
+        sin, cos = jnp.split(ctx.select(table)[:, None], 2, axis=-1)
+        a, b = jnp.split(jnp.einsum("qhd,ehd->qhe", q, projection), 2, axis=-1)
+        turned = jnp.concatenate([b * sin - a * cos, a * sin + b * cos], axis=-1)
+        return turned.swapaxes(0, 1) @ table.T
+
+    def _by_pair(self, projection: Float[Array, "D H Dh"], q: Queries, ctx: Context) -> Scores:
         distance = ctx.distance[..., 0]
         if self.max_distance is not None:
             distance = jnp.clip(distance, -self.max_distance, self.max_distance)
         # r depends on no token, so under vmap a batch computes it once.
-        table = sinusoid(distance, len(params["projection"]), self.base)
+        table = sinusoid(distance, len(projection), self.base)
         if self.dropout and ctx.train:
             kept = kept_channels(
                 derive(ctx.key, self.name), distance, table.shape[-1], self.dropout
             )
             table = table * kept / (1 - self.dropout)
-        r = jnp.einsum("qke,ehd->hqkd", table, params["projection"])
-        by_position = jnp.einsum("qhd,hqkd->hqk", q + params["w"], r)
-        by_content = jnp.einsum("hd,khd->hk", params["u"], k)[:, None]
-        return (by_position + by_content) / math.sqrt(ctx.dims.head_width)
+        r = jnp.einsum("qke,ehd->hqkd", table, projection)
+        return jnp.einsum("qhd,hqkd->hqk", q, r)
 
     def _init_biases(self, key: PRNGKeyArray, dims: Dims) -> Params:
         u, w = 0.02 * jax.random.normal(key, (2, dims.heads, dims.head_width))

@@ -34,6 +34,7 @@ class XPos(Encoding):
     name = "xpos"
     paper = "Sun et al. 2022, arXiv 2212.10554"
     evidence = "authors' code"
+    huge_hidden_logits = True
     causal_only = True  # Towards the future, the factor grows without bound.
     reads = ("layer_pos",)
     shift_invariant = True
