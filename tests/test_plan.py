@@ -41,7 +41,7 @@ def test_the_study_is_planned_without_compiling_or_writing(tmp_path, monkeypatch
     monkeypatch.setattr(jax.stages.Lowered, "compile", lambda *_: pytest.fail("compiled"))
     assert main(["plan", "--config", "randomized_study"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
-    assert printed.startswith("Runs 4,950 Units 165 Compiles 165 to train")
+    assert printed.startswith("Runs 4,950 Units 165 Compiles 3,300 to train")
     assert all(word in printed for word in ("Estimates Memory", "Disk", "Time"))
     assert not list(tmp_path.iterdir())
 

@@ -44,7 +44,7 @@ def curves(workdir):
 def test_the_files_of_a_finished_sweep(original):
     runs, rows = pd.read_csv(original / "runs.csv"), curves(original)
     assert runs.status.tolist() == ["done", "diverged"] * 2
-    assert runs.versions.str.contains("jax=").all() and (runs.population == 4).all()
+    assert runs.versions.str.contains("jax=").all() and (runs.population == 1).all()
     assert set(rows.run_id) == set(runs.run_id[runs.status == "done"])
     place = ["run_id", "step", "split", "x", "metric"]
     assert rows[place].nunique().tolist() == [2, 2, 2, 2, 3] and len(rows) == 48

@@ -56,7 +56,8 @@ def attend(
     overlap = -len(q) % query_block
     return jax.tree.map(
         lambda a: jnp.concatenate([jax.lax.collapse(a[:-1], 0, 2), a[-1, overlap:]]),
-        jax.lax.map(jax.checkpoint(one_block), starts),
+        # A gradient would otherwise keep every block's weights.
+        jax.lax.map(jax.checkpoint(one_block) if ctx.train else one_block, starts),
     )
 
 

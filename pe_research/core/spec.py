@@ -61,19 +61,23 @@ def discover(package: str, base: type[NamedT]) -> dict[str, type[NamedT]]:
 def defined_in(module: str, base: type[NamedT]) -> Iterator[type[NamedT]]:
     for cls in vars(sys.modules[module]).values():
         is_candidate = isinstance(cls, type) and issubclass(cls, base)
-        if not is_candidate or cls.__module__ != module or "name" not in vars(cls):
-            continue
-        where = f"{cls.__name__} in {source_file(module)}"
-        if "__dataclass_fields__" not in vars(cls):
-            raise UsageError(f"{where} needs @dataclasses.dataclass(frozen=True).")
-        for field in dataclasses.fields(cls):
-            if field.name == "name" or field.default is dataclasses.MISSING:
-                raise UsageError(f"{where} must give each option a default, and `name` no type.")
-        if not str(cls.name).isidentifier() or keyword.iskeyword(cls.name):
-            raise UsageError(f"{where} needs a name made of letters, digits and underscores.")
-        if fault := cls.declaration_fault():
-            raise UsageError(f"{where}: {fault}.")
-        yield cls
+        if is_candidate and cls.__module__ == module and "name" in vars(cls):
+            _require_well_formed(cls)
+            yield cls
+
+
+@functools.cache
+def _require_well_formed(cls: type[Named]) -> None:
+    where = f"{cls.__name__} in {source_file(cls.__module__)}"
+    if "__dataclass_fields__" not in vars(cls):
+        raise UsageError(f"{where} needs @dataclasses.dataclass(frozen=True).")
+    for field in dataclasses.fields(cls):
+        if field.name == "name" or field.default is dataclasses.MISSING:
+            raise UsageError(f"{where} must give each option a default, and `name` no type.")
+    if not str(cls.name).isidentifier() or keyword.iskeyword(cls.name):
+        raise UsageError(f"{where} needs a name made of letters, digits and underscores.")
+    if fault := cls.declaration_fault():
+        raise UsageError(f"{where}: {fault}.")
 
 
 @functools.cache
