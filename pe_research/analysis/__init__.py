@@ -1,7 +1,20 @@
 """Scores, tables and the report, from data frames alone: nothing here needs JAX."""
 
-from pe_research.analysis.page import render_report
+from typing import TYPE_CHECKING, Any
+
 from pe_research.analysis.scores import scores
 from pe_research.analysis.terminal import score_table
 
+if TYPE_CHECKING:
+    from pe_research.analysis.page import render_report
+
 __all__ = ["render_report", "score_table", "scores"]
+
+
+def __getattr__(name: str) -> Any:
+    """Matplotlib is slow to import, and no worker needs it."""
+    if name != "render_report":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from pe_research.analysis.page import render_report
+
+    return render_report

@@ -9,6 +9,7 @@ import queue
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import jax
@@ -33,7 +34,7 @@ class Outcome(NamedTuple):
 def work_on(unit: Unit, workers: int, report: Report, stopping: threading.Event) -> Outcome:
     """Runs the unit's job, unless another worker has it. If that fails, the unit records why."""
     try:
-        with Lease(unit) as lease:
+        with Lease(unit) as lease, _collecting_seldom():
             if lease.crashes >= _MOST_CRASHES:
                 raise RuntimeError(
                     f"{lease.crashes} workers in a row died on this unit without saving anything. "
@@ -53,6 +54,17 @@ def work_on(unit: Unit, workers: int, report: Report, stopping: threading.Event)
         return Outcome("paused")
     except Exception as error:
         return fail(unit, f"{type(error).__name__}: {error}", traceback.format_exc())
+
+
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Tracing makes so many objects that looking for garbage among them slows it."""
+    before = gc.get_threshold()
+    gc.set_threshold(50_000, 20, 20)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def fail(unit: Unit, error: str, details: str = "") -> Outcome:

@@ -1,0 +1,148 @@
+"""For each encoding, the programs whose cost is measured."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import re
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from workloads import members
+
+from pe_research.core.composition import compose
+from pe_research.core.extension import Extension
+from pe_research.encodings import known_encodings, parse_encoding
+from pe_research.sweep.expansion import expand
+from pe_research.training.devices import Room
+from pe_research.training.evaluation import Evaluator
+from pe_research.training.feeds import scoring_feed, training_feed
+from pe_research.training.population import Population
+from pe_research.training.recipe import Extent, Recipe
+from pe_research.training.settings import EvalSettings
+
+TRAINED, SCORED = (40, 200), (300, 3000)  # Tokens, roughly.
+MODEL = {"width": 64, "heads": 4, "dropout": 0.0}
+BATCH, ROOM = 16, Room(math.inf, cores=1)
+
+
+class Case(NamedTuple):
+    task: str
+    spec: str
+    layers: int = 1
+
+
+_OTHER_CASES = {
+    "alibi_interpolation": Case("reverse(alphabet=8)", "alibi+alibi_interpolation"),
+    "countdown": Case("requested_length(digits=4)", "countdown"),
+    "hirope": Case("segment_reverse", "rope+hirope"),
+    "loope": Case("three_cell", "loope(context='resized')"),
+    "peg": Case("reverse(alphabet=8)", "peg", layers=2),
+    "positional_attention": Case("reverse(alphabet=8)", "positional_attention(width=16)"),
+    "tape": Case("reverse(alphabet=8)", "tape", layers=2),
+    "table_interpolation": Case("reverse(alphabet=8)", "learned+table_interpolation"),
+}
+
+
+class Timed(NamedTuple):
+    run: Callable[[], Any]
+    bytes_needed: int
+
+    def seconds(self) -> float:
+        began = time.perf_counter()
+        self.run()
+        return time.perf_counter() - began
+
+
+def is_extension(name: str) -> bool:
+    return issubclass(known_encodings()[name], Extension)
+
+
+def acts_on_pairs(name: str) -> bool:
+    hooks = ("block", "pairwise", "mask", "dot", "bias", "logits", "weights", "mix", "output")
+    method = known_encodings()[name]()
+    return name in ("none", "rope") or any(map(method.overrides, (*hooks, "update_state")))
+
+
+@functools.cache
+def _catalogue() -> list[Case]:
+    runs = [run.settings for name in ("catalogue", "image_catalogue") for run in expand(name).runs]
+    return [Case(run["task"], re.sub(r"\(.*?\)", "", run["encoding"])) for run in runs]
+
+
+def case_of(name: str) -> Case:
+    """The task and the partner that the catalogue configs give it, with default options."""
+    if name in _OTHER_CASES or is_extension(name):
+        return _OTHER_CASES.get(name, Case("reverse(alphabet=8)", f"rope+{name}"))
+    cases = _catalogue()
+    having = (case for case in cases if name in case.spec.split("+"))
+    return min(having, key=lambda case: case.spec != name, default=Case(cases[0].task, name))
+
+
+def _recipe(case: Case, tokens: int, longest: int) -> tuple[Recipe, Extent]:
+    """A model trained on about `tokens`, and the extent that has about `longest`."""
+    parts = [
+        dataclasses.replace(part, max_position=2 ** math.ceil(math.log2(1.2 * longest)))
+        if 0 < (getattr(part, "max_position", 0) or 0) < 1.2 * longest
+        else part
+        for part in parse_encoding(case.spec).parts
+    ]
+    config = {"task": case.task, "encoding": "none", "train.batch_size": BATCH}
+    config["model"] = MODEL | {"layers": case.layers}
+    if case.task == "three_cell":
+        trained, extent = (2 * round(math.sqrt(count)) for count in (tokens, longest))
+        config |= {"model.kind": "vit", "model.patch": 2, "train.resolution": trained}
+    else:
+        config |= {"model.kind": "decoder", "train.curriculum": "fixed"}
+        sizes = expand(config).runs[0].recipe().tokens
+        trained, extent = (
+            next(n for n in itertools.count(1) if sizes(n) >= count) for count in (tokens, longest)
+        )
+        config |= {"train.max_length": trained}
+    encoding = compose(*parts)
+    return dataclasses.replace(expand(config).runs[0].recipe(), encoding=encoding), extent
+
+
+def _state(population: Population) -> Any:
+    """Small positive numbers, which cost what real weights do and need no compile."""
+    random = np.random.default_rng(0)
+    return jax.tree.map(
+        lambda a: random.uniform(0.01, 0.1, a.shape).astype(a.dtype), population.shapes
+    )
+
+
+@functools.lru_cache(8)
+def training(case: Case, tokens: int) -> Timed:
+    recipe, extent = _recipe(case, tokens, tokens)
+    population = Population(recipe, members(1), (extent,), ROOM)
+    program, placement = population.program(), population.placement
+    _, [(state, member)] = next(placement.passes((_state(population), members(1))))
+    chunk = training_feed(recipe, placement).make(member.seed, 0, 1)
+
+    def step() -> None:
+        nonlocal state
+        [(state, _)] = program.map([state], [member], [chunk], [np.zeros(2, np.int32)])
+
+    step()
+    return Timed(step, program.compiled.memory_analysis().temp_size_in_bytes)
+
+
+@functools.lru_cache(8)
+def scoring(case: Case, tokens: int) -> Timed:
+    """One example. A decoder generates its whole answer."""
+    recipe, extent = _recipe(case, TRAINED[0], tokens)
+    axis = "resolutions" if recipe.axis == "resolution" else "lengths"
+    settings = EvalSettings(examples=1, splits=("test",), **{axis: (extent,)})
+    recipe.check(settings)
+    weights = _state(Population(recipe, members(1), (extent,), ROOM)).weights
+    program, place = (
+        Evaluator(recipe, settings, ROOM).program(weights, extent),
+        np.zeros(4, np.int32),
+    )
+    place[2] = 0 if recipe.axis == "resolution" else extent
+    batch = scoring_feed(recipe, extent, "resize", 1, program.placement).make(place)
+    score = functools.partial(program.map, [jax.device_put(weights)], [batch], [place])
+    return Timed(score, program.compiled.memory_analysis().temp_size_in_bytes)
