@@ -109,7 +109,7 @@ def test_the_collective_of_a_split_batch_is_seen(tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.usefixtures("_compiler")
 def test_a_model_too_large_for_the_chip_is_refused():
-    huge = {"sweep": {}, "model.layers": 2, "train.max_length": 4096, "train.batch_size": 256}
+    huge = {"sweep": {}, "model.layers": 2, "train.max_length": 4096, "train.batch_size": 4096}
     with pytest.raises(UsageError, match=r"Not even one model .* Lower train\.batch_size.*15\.75G"):
         plan(SMALL, huge, target="v5e-1")
 
