@@ -43,7 +43,6 @@ _OTHER_CASES = {
     "peg": Case("reverse(alphabet=8)", "peg", layers=2),
     "positional_attention": Case("reverse(alphabet=8)", "positional_attention(width=16)"),
     "tape": Case("reverse(alphabet=8)", "tape", layers=2),
-    "table_interpolation": Case("reverse(alphabet=8)", "learned+table_interpolation"),
 }
 
 

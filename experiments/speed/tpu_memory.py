@@ -8,20 +8,18 @@ import os
 import sys
 import tempfile
 
+from workloads import WORKLOADS, members
+
 from pe_research.sweep.trial import environment
+from pe_research.training.devices import Placement, Room
+from pe_research.training.population import Population
+from pe_research.training.tactics import Tactics
+from pe_research.training.targets import Target
 
 CHIPS, MODELS_PER_CHIP = 4, 8
 
 
 def main() -> None:
-    # Only now, since libtpu must find its switches when it loads.
-    from workloads import WORKLOADS, members
-
-    from pe_research.training.devices import Placement, Room
-    from pe_research.training.population import Population
-    from pe_research.training.tactics import Tactics
-    from pe_research.training.targets import Target
-
     room = Room(math.inf, devices=Target.named(f"v5e-{CHIPS}").host_devices())
     print("| Task | Tokens | All kept, MB | As shipped, MB | Operations | Bytes moved |")
     print("|---" * 6 + "|")
@@ -43,7 +41,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as logs:
-        switches = environment(logs)
+        switches = environment(logs)  # libtpu reads them when it loads, which is in `main`.
         os.environ.clear()
         os.environ.update(switches)
         main()

@@ -20,7 +20,7 @@ from pe_research.sweep.job import Job, Paused, Report
 from pe_research.sweep.lease import Lease, Taken
 from pe_research.sweep.plugins import use_stored_plugins
 from pe_research.sweep.store import Unit, Workdir
-from pe_research.training.devices import USABLE_SHARE, Room, is_out_of_memory
+from pe_research.training.devices import USABLE_SHARE, Room, accelerators, is_out_of_memory
 
 _MEMORY_PER_CORE = 2e9
 _MOST_CRASHES = 3
@@ -107,7 +107,7 @@ def _run_within_memory(
 
 def room_here(workers: int = 1, memory_gb: float | None = None) -> Room:
     """What one of this machine's `workers` may use."""
-    is_lone_cpu = jax.default_backend() == "cpu" and jax.local_device_count() == 1
+    is_lone_cpu = not accelerators() and jax.local_device_count() == 1
     is_pinned = hasattr(os, "sched_getaffinity")
     cores = max(1, len(usable_cores()) // (1 if is_pinned else workers))
     memory = memory_gb * 1e9 if memory_gb else _device_memory(workers, cores)

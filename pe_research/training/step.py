@@ -1,7 +1,7 @@
 """One member's training step, as a pure function. `population.py` maps it over members."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,17 +52,17 @@ def answer_loss(
     return jnp.mean(losses, where=real)
 
 
-def _summed_loss(
+def _share_of_loss(
     recipe: Recipe,
     bucket: Extent,
     tactics: Tactics,
-    weights: Weights,
     batch: Example,
-    numbers: Int[Array, "B"],
     key: PRNGKeyArray,
     step: Array,
+    weights: Weights,
+    numbers: Int[Array, "b"],
 ) -> tuple[Float[Array, ""], tuple[Int[Array, ""], Int[Array, ""]]]:
-    """For some of a batch's examples, by number: their loss, and the tokens right and scored."""
+    """What some examples add to their batch's mean loss, and their tokens right and scored."""
     encoding, slots = recipe.encoding, recipe.answer_slots(bucket)
     model = tactics.training_model(recipe, bucket)
     if recipe.train.only:  # With no gradient, frozen weights add nothing to the clipped norm.
@@ -90,19 +90,17 @@ def _summed_loss(
         return loss + encoding.loss(shared, ctx), right, jnp.sum(scored)
 
     keys = example_keys(derive(key, "example"), numbers)
-    loss, right, scored = jax.vmap(one, (per_example(), 0))(batch, keys)
-    return loss.sum(), (right.sum(), scored.sum())
+    loss, right, scored = jax.vmap(one, (per_example(), 0))(chosen(batch, numbers), keys)
+    return loss.sum() / len(batch.tokens), (right.sum(), scored.sum())
 
 
 def batch_loss(
     recipe: Recipe, bucket: Extent, weights: Weights, batch: Example, key: PRNGKeyArray, step: Array
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Loss and accuracy on a batch whose length is at most `bucket`."""
-    numbers = jnp.arange(len(batch.tokens))
-    loss, (right, scored) = _summed_loss(
-        recipe, bucket, Tactics(), weights, batch, numbers, key, step
-    )
-    return loss / len(numbers), right / scored
+    share = functools.partial(_share_of_loss, recipe, bucket, Tactics(), batch, key, step)
+    loss, (right, scored) = share(weights, jnp.arange(len(batch.tokens)))
+    return loss, right / scored
 
 
 def gradient(
@@ -115,15 +113,10 @@ def gradient(
     step: Array,
 ) -> tuple[Metrics, Weights]:
     """`batch_loss` and its gradient, computed as suits the device."""
+    share = functools.partial(_share_of_loss, recipe, bucket, tactics, batch, key, step)
     count = len(batch.tokens)
-
-    def share_of_loss(weights: Weights, numbers: Int[Array, "b"]) -> Any:
-        part = chosen(batch, numbers)
-        loss, counts = _summed_loss(recipe, bucket, tactics, weights, part, numbers, key, step)
-        return loss / count, counts
-
     size = tactics.micro_batch(recipe, bucket, count)
-    (value, (right, scored)), grads = summed_value_and_grad(share_of_loss, weights, count, size)
+    (value, (right, scored)), grads = summed_value_and_grad(share, weights, count, size)
     return Metrics(value, right / scored), grads
 
 

@@ -38,11 +38,11 @@ def score_windows(
     length: int,
     tactics: Tactics,
     weights: Weights,
-    windows: Int[Array, "B n"],
+    tokens: Int[Array, "B n"],
     place: Place,
 ) -> Float[Array, "B 2 n"]:
     """Each token's loss in nats, and whether it was the likeliest."""
-    size = tactics.scoring_micro_batch(recipe, length, len(windows))
+    size = tactics.scoring_micro_batch(recipe, length, len(tokens))
 
     def judge(model: Model, weights: Weights, example: Example, ctx: Context) -> Array:
         window = example.tokens[-length:]
@@ -54,7 +54,7 @@ def score_windows(
         return jax.lax.map(lambda at: _judged(logits(at), window[at]), slots, batch_size=rows).T
 
     lay_out = functools.partial(text_example, recipe.task, recipe.model.blank)
-    batch = jax.vmap(lay_out, 0, per_example())(windows)
+    batch = jax.vmap(lay_out, 0, per_example())(tokens)
     return for_each_example(recipe, settings, length, size, judge, weights, batch, place)
 
 
