@@ -23,7 +23,7 @@ def gate(params: Params, name: str, x: Float[Array, "T D"]) -> Float[Array, "H T
 def sum_from(terms: Scores) -> Scores:
     """For each key, the sum of its term and all later ones.
 
-    Within runs of keys it is a matrix product, which a CPU does several times faster than `cumsum`.
+    Within runs of keys it is a matrix product, since XLA's `cumsum` is slow on a CPU.
     """
     *rows, keys = terms.shape
     runs = jnp.pad(terms, [(0, 0), (0, 0), (0, -keys % _RUN)]).reshape(*rows, -1, _RUN)
