@@ -102,10 +102,11 @@ def prepare(arguments: Sequence[str]) -> Shipment:
     # These import JAX, which takes seconds.
     import jax
 
-    from pe_research.sweep import planning, provenance
+    from pe_research.runs.plugins import blaming_plugins, use_plugins
+    from pe_research.sweep import planning
     from pe_research.sweep.expansion import expand
-    from pe_research.sweep.plugins import blaming_plugins, use_plugins
-    from pe_research.sweep.store import Workdir
+    from pe_research.workdir.store import Workdir
+    from pe_research.workers import provenance
 
     # A worker may need this machine's accelerators. Not by a variable, which jobs would inherit.
     jax.config.update("jax_platforms", "cpu")

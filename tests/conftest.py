@@ -3,6 +3,7 @@
 import gc
 import importlib.metadata
 import os
+from pathlib import Path
 
 import pytest
 
@@ -28,6 +29,9 @@ os.environ.update(
     XLA_FLAGS=os.environ.get("XLA_FLAGS", "") + _XLA_FLAGS,
     JAX_DEFAULT_MATMUL_PRECISION="highest",
 )
+# Many tests compile the same program, so all processes and all runs of pytest share one cache.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -39,7 +43,7 @@ def _own_compile_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_plugins_left_behind():
     yield
-    from pe_research.sweep.plugins import use_plugins  # It imports JAX.
+    from pe_research.runs.plugins import use_plugins  # It imports JAX.
 
     use_plugins([])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from pe_research.sweep.expansion import expand
 from pe_research.sweep.planning import record_units
-from pe_research.sweep.store import Workdir
+from pe_research.workdir.store import Workdir
 
 
 def fill(workdir: Path) -> None:

@@ -23,7 +23,7 @@ from cost_cases import (
 from tables import table
 
 from pe_research.encodings import known_encodings
-from pe_research.sweep.compile_cache import use_compile_cache
+from pe_research.workers.compile_cache import use_compile_cache
 
 HERE = Path(__file__).parent
 RECORD, PAGE = HERE / "cost.json", HERE.parents[1] / "docs/cost.md"

@@ -17,16 +17,15 @@ from pe_research.core.composition import compose
 from pe_research.core.extension import Extension
 from pe_research.encodings import known_encodings, parse_encoding
 from pe_research.sweep.expansion import expand
-from pe_research.training.devices import Room
+from pe_research.training.devices import DeviceBudget
 from pe_research.training.evaluation import Evaluator
-from pe_research.training.feeds import scoring_feed, training_feed
 from pe_research.training.population import Population
-from pe_research.training.recipe import Extent, Recipe
+from pe_research.training.recipe import InputSize, Recipe
 from pe_research.training.settings import EvalSettings
 
 TRAINED, SCORED = (40, 200), (300, 3000)  # Tokens, roughly.
 MODEL = {"width": 64, "heads": 4, "dropout": 0.0}
-BATCH, ROOM = 16, Room(math.inf, cores=1)
+BATCH, ROOM = 16, DeviceBudget(math.inf, cores=1)
 
 
 class Case(NamedTuple):
@@ -87,8 +86,8 @@ def case_of(name: str) -> Case:
     return min(having, key=lambda case: case.spec != name, default=Case(cases[0].task, name))
 
 
-def _recipe(case: Case, tokens: int, longest: int) -> tuple[Recipe, Extent]:
-    """A model trained on about `tokens`, and the extent that has about `longest`."""
+def _recipe(case: Case, tokens: int, longest: int) -> tuple[Recipe, InputSize]:
+    """A model trained on about `tokens`, and the size that has about `longest`."""
     parts = [
         dataclasses.replace(part, max_position=2 ** math.ceil(math.log2(1.2 * longest)))
         if 0 < (getattr(part, "max_position", 0) or 0) < 1.2 * longest
@@ -98,17 +97,17 @@ def _recipe(case: Case, tokens: int, longest: int) -> tuple[Recipe, Extent]:
     config = {"task": case.task, "encoding": "none", "train.batch_size": BATCH}
     config["model"] = MODEL | {"layers": case.layers}
     if case.task == "three_cell":
-        trained, extent = (2 * round(math.sqrt(count)) for count in (tokens, longest))
+        trained, size = (2 * round(math.sqrt(count)) for count in (tokens, longest))
         config |= {"model.kind": "vit", "model.patch": 2, "train.resolution": trained}
     else:
         config |= {"model.kind": "decoder", "train.curriculum": "fixed"}
         sizes = expand(config).runs[0].recipe().tokens
-        trained, extent = (
+        trained, size = (
             next(n for n in itertools.count(1) if sizes(n) >= count) for count in (tokens, longest)
         )
         config |= {"train.max_length": trained}
     encoding = compose(*parts)
-    return dataclasses.replace(expand(config).runs[0].recipe(), encoding=encoding), extent
+    return dataclasses.replace(expand(config).runs[0].recipe(), encoding=encoding), size
 
 
 def _state(population: Population) -> Any:
@@ -121,11 +120,11 @@ def _state(population: Population) -> Any:
 
 @functools.lru_cache(8)
 def training(case: Case, tokens: int) -> Timed:
-    recipe, extent = _recipe(case, tokens, tokens)
-    population = Population(recipe, members(1), (extent,), ROOM)
+    recipe, size = _recipe(case, tokens, tokens)
+    population = Population(recipe, members(1), (size,), ROOM)
     program, placement = population.program(), population.placement
     _, [(state, member)] = next(placement.passes((_state(population), members(1))))
-    chunk = training_feed(recipe, placement).make(member.seed, 0, 1)
+    chunk = recipe.training_feed(placement).make(member.seed, 0, 1)
 
     def step() -> None:
         nonlocal state
@@ -138,16 +137,16 @@ def training(case: Case, tokens: int) -> Timed:
 @functools.lru_cache(8)
 def scoring(case: Case, tokens: int) -> Timed:
     """One example. A decoder generates its whole answer."""
-    recipe, extent = _recipe(case, TRAINED[0], tokens)
+    recipe, size = _recipe(case, TRAINED[0], tokens)
     axis = "resolutions" if recipe.axis == "resolution" else "lengths"
-    settings = EvalSettings(examples=1, splits=("test",), **{axis: (extent,)})
+    settings = EvalSettings(examples=1, splits=("test",), **{axis: (size,)})
     recipe.check(settings)
-    weights = _state(Population(recipe, members(1), (extent,), ROOM)).weights
+    weights = _state(Population(recipe, members(1), (size,), ROOM)).weights
     program, place = (
-        Evaluator(recipe, settings, ROOM).program(weights, extent),
+        Evaluator(recipe, settings, ROOM).program(weights, size),
         np.zeros(4, np.int32),
     )
-    place[2] = 0 if recipe.axis == "resolution" else extent
-    batch = scoring_feed(recipe, extent, "resize", 1, program.placement).make(place)
+    place[2] = 0 if recipe.axis == "resolution" else size
+    batch = recipe.scoring_feed(size, "resize", 1, program.placement).make(place)
     score = functools.partial(program.map, [jax.device_put(weights)], [batch], [place])
     return Timed(score, program.compiled.memory_analysis().temp_size_in_bytes)

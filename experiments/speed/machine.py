@@ -42,7 +42,7 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
 def describe() -> dict[str, Any]:
     import jax
 
-    from pe_research.sweep.lanes import device_names, worker_limit
+    from pe_research.workers.handles import device_names, worker_limit
 
     processor = platform.processor()
     with contextlib.suppress(OSError, IndexError):

@@ -16,13 +16,13 @@ import numpy as np
 from workloads import LENGTHS, Workload, members, useful_flops
 
 from pe_research.sweep import run_sweep
-from pe_research.sweep.job import Job
-from pe_research.sweep.progress import Progress
-from pe_research.sweep.worker import room_here
 from pe_research.training.buckets import training_buckets
 from pe_research.training.data import lengths_between
 from pe_research.training.devices import Program, accelerators
 from pe_research.training.population import Population
+from pe_research.workers.job import Job
+from pe_research.workers.progress import Progress
+from pe_research.workers.worker import local_budget
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def _start(workload: Workload, count: int, workers: int) -> tuple[Population, An
     work = np.convolve(flops[lengths - 1], np.ones(steps) / steps, "valid") / flops.mean()
     first = int(np.flatnonzero((work >= 1) & (work < 1.005))[0])
     buckets = training_buckets(recipe, count, accelerators=accelerators())
-    population = Population(recipe, members(count), buckets, room_here(workers))
+    population = Population(recipe, members(count), buckets, local_budget(workers))
     return population, population.initial_state(), range(first, first + steps)
 
 
@@ -86,7 +86,7 @@ def overhead(config: dict[str, Any], workdir: Path) -> float:
         return mock.patch.object(owner, name, timed)
 
     with (
-        mock.patch("pe_research.sweep.job.Scorer"),
+        mock.patch("pe_research.workers.job.Scorer"),
         timing(Job, "_train"),
         timing(Population, "program"),
         timing(Population, "initial_state"),

@@ -11,26 +11,26 @@ import tempfile
 from workloads import WORKLOADS, members
 
 from pe_research.sweep.trial import environment
-from pe_research.training.devices import Placement, Room
+from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.population import Population
-from pe_research.training.tactics import Tactics
+from pe_research.training.step_options import StepOptions
 from pe_research.training.targets import Target
 
 CHIPS, MODELS_PER_CHIP = 4, 8
 
 
 def main() -> None:
-    room = Room(math.inf, devices=Target.named(f"v5e-{CHIPS}").host_devices())
+    budget = DeviceBudget(math.inf, devices=Target.named(f"v5e-{CHIPS}").host_devices())
     print("| Task | Tokens | All kept, MB | As shipped, MB | Operations | Bytes moved |")
     print("|---" * 6 + "|")
     for workload in (w for w in WORKLOADS if w.task in (sys.argv[1:] or [w.task])):
         recipe, count = workload.recipe(), CHIPS * MODELS_PER_CHIP
         longest = recipe.trained[-1]
-        population = Population(recipe, members(count), (longest,), room)
-        placement = Placement.of(count, recipe.train.batch_size, room)
+        population = Population(recipe, members(count), (longest,), budget)
+        placement = Placement.of(count, recipe.train.batch_size, budget)
         programs = [
-            population.traced(placement, tactics=tactics).lower().compile()
-            for tactics in (Tactics(), Tactics.of(placement))
+            population.traced(placement, options=options).lower().compile()
+            for options in (StepOptions(), StepOptions.of(placement))
         ]
         kept, shipped = (p.memory_analysis().temp_size_in_bytes / MODELS_PER_CHIP for p in programs)
         before, after = (program.cost_analysis() for program in programs)

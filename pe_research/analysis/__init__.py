@@ -11,7 +11,7 @@ from pe_research.analysis.scores import scores
 from pe_research.analysis.terminal import score_table
 
 if TYPE_CHECKING:
-    from pe_research.analysis.page import render_report
+    from pe_research.analysis.report.page import render_report
 
 __all__ = [
     "agreement",
@@ -29,6 +29,6 @@ def __getattr__(name: str) -> Any:
     """Matplotlib is slow to import, and no worker needs it."""
     if name != "render_report":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from pe_research.analysis.page import render_report
+    from pe_research.analysis.report.page import render_report
 
     return render_report

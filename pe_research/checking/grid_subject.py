@@ -11,8 +11,7 @@ from pe_research.core import Example, UsageError, make_key
 from pe_research.core.resolution import Resolution, Shape
 from pe_research.models import ModelSettings, Weights
 from pe_research.tasks import ImageTask, Labelled, View
-from pe_research.training.image_source import ImageSource
-from pe_research.training.images import ImageRecipe
+from pe_research.training.modalities.images import ImageBatcher, ImageRecipe
 from pe_research.training.settings import EvalSettings, TrainSettings
 
 _PATCH = 2
@@ -37,11 +36,11 @@ def _resolution(rows: int, columns: int) -> Resolution:
 
 class GridSubject(Subject):
     recipe: ImageRecipe
-    extent = padded_extent = _resolution(4, 6)
+    size = padded_size = _resolution(4, 6)
 
     def make_recipe(self, settings: ModelSettings) -> ImageRecipe:
         settings = dataclasses.replace(settings, patch=_PATCH, pool="class")
-        train = TrainSettings(resolution=self.extent, steps=_STEPS)
+        train = TrainSettings(resolution=self.size, steps=_STEPS)
         recipe = ImageRecipe(_Static(), self.encoding, settings, train)
         recipe.check(EvalSettings())
         return recipe
@@ -57,11 +56,11 @@ class GridSubject(Subject):
     def batch_at(self, resolution: Resolution) -> Example:
         view = self.recipe.view(resolution, "canvas")
         drawn = self.recipe.task.batch("test", 0, 0, 2, view)
-        return hasty_jit(ImageSource(view).batch)(make_key(1), *drawn)
+        return hasty_jit(ImageBatcher(view).batch)(make_key(1), *drawn)
 
     @functools.cached_property
     def batch(self) -> Example:
-        return self.batch_at(self.extent)
+        return self.batch_at(self.size)
 
     @functools.cached_property
     def long_example(self) -> Example:

@@ -199,7 +199,7 @@ def indices_are_in_range(s: Subject) -> str | None:
 
     checked = hasty_jit(checkify.checkify(finite, errors=checkify.index_checks))
     error, is_finite = checked(s.weights, s.long_example, s.example)
-    size = s.size(s.long_example)
+    size = s.tokens(s.long_example)
     if error.get():
         trace = getattr(error.get_exception(), "traceback_info", None)
         where = own_frame(
@@ -219,12 +219,12 @@ def bfloat16_keeps_positions(s: Subject) -> str | None:
 
     # The same numbers in both precisions, so that only the method's rounding shows. They are
     # rounded on the host, as XLA would skip a rounding that is widened again.
-    shape = 4, s.size(s.long_example), s.model.dims.width
+    shape = 4, s.tokens(s.long_example), s.model.dims.width
     drawn = np.random.default_rng(0).normal(size=shape).astype(jnp.bfloat16)
 
     def last_rows(dtype: Any, weights: Weights, example: Example) -> Float[Array, "H Q K"]:
         layer = min((part.layers[0] for part in s.encoding.parts if part.layers), default=0)
-        encoding, tree, size = s.encoding.at_layer(layer), weights["encoding"], s.size(example)
+        encoding, tree, size = s.encoding.at_layer(layer), weights["encoding"], s.tokens(example)
         params, ctx = encoding.params_at(tree, layer), s.context(example)
         at_input = s.encoding.locate(tree["shared"], ctx, None)
         x, *qkv = jnp.asarray(drawn, dtype)
@@ -244,7 +244,7 @@ def bfloat16_keeps_positions(s: Subject) -> str | None:
     share = np.asarray(hasty_jit(moved)(s.weights, s.long_example))
     if not share.max() < 0.03:
         return (
-            f"Position is lost in bfloat16: near token {s.size(s.long_example)}, head "
+            f"Position is lost in bfloat16: near token {s.tokens(s.long_example)}, head "
             f"{share.argmax()} moves {share.max():.0%} of its attention. {hint}"
         )
     logits = s.logits_with(settings=dataclasses.replace(s.model.settings, dtype="bfloat16"))

@@ -18,8 +18,9 @@ from pe_research.core.composition import Composed
 from pe_research.models import Model, ModelSettings, Weights
 from pe_research.tasks import Task, known_tasks
 from pe_research.tasks.task import Length
-from pe_research.training.data import Source, per_example, trimmed
-from pe_research.training.recipe import Extent, Recipe
+from pe_research.training.data import per_example, trimmed
+from pe_research.training.modalities.sequences import SequenceRecipe, SequenceSampler
+from pe_research.training.recipe import InputSize, Recipe
 from pe_research.training.settings import TrainSettings
 from pe_research.training.step import batch_loss
 
@@ -74,8 +75,8 @@ def task_with(tags: tuple[str, ...], kind: str, plain: Task) -> Task:
 class Subject:
     dropout = 0.0  # It is no part of an encoding, and would slow compiling.
     laws: tuple[str, ...] = ()  # If only some apply.
-    extent: Extent = LENGTH
-    padded_extent: Extent = PADDED_LENGTH
+    size: InputSize = LENGTH
+    padded_size: InputSize = PADDED_LENGTH
 
     def __init__(self, encoding: Composed, kind: Any) -> None:
         self.encoding, self.kind = encoding, kind
@@ -86,17 +87,19 @@ class Subject:
             kind=kind, layers=layers, width=32, heads=4, norm=norm, dropout=self.dropout
         )
         self.recipe = self.make_recipe(settings)
-        self.model, self.slots = self.recipe.model, self.recipe.answer_slots(self.extent)
+        self.model, self.slots = self.recipe.model, self.recipe.answer_slots(self.size)
         self.moved = hasty_jit(self.moved_logits)
         self._loss_and_grads = hasty_jit(jax.value_and_grad(self._scaled_loss))
 
     def _scaled_loss(self, weights: Weights, batch: Example, step: Array, scale: Array) -> Array:
-        loss, _ = batch_loss(self.recipe, self.padded_extent, weights, batch, make_key(2), step)
+        loss, _ = batch_loss(self.recipe, self.padded_size, weights, batch, make_key(2), step)
         return scale * loss
 
     def make_recipe(self, settings: ModelSettings) -> Recipe:
         task = task_with(self.encoding.needs_tags, self.kind, _Noise())
-        recipe = Recipe(task, self.encoding, settings, TrainSettings(max_length=PADDED_LENGTH))
+        recipe = SequenceRecipe(
+            task, self.encoding, settings, TrainSettings(max_length=PADDED_LENGTH)
+        )
         recipe.check_up_to(PADDED_LENGTH)
         return recipe
 
@@ -117,7 +120,9 @@ class Subject:
     @functools.cached_property
     def batch(self) -> Example:
         """Two examples, with padding."""
-        return hasty_jit(Source.of(self.recipe, PADDED_LENGTH, 2).batch)(make_key(1), LENGTH)
+        return hasty_jit(SequenceSampler.of(self.recipe, PADDED_LENGTH, 2).batch)(
+            make_key(1), LENGTH
+        )
 
     @functools.cached_property
     def padded_example(self) -> Example:
@@ -133,7 +138,7 @@ class Subject:
 
     @functools.cached_property
     def example(self) -> Example:
-        return trimmed(self.padded_example, self.recipe.tokens(self.extent))
+        return trimmed(self.padded_example, self.recipe.tokens(self.size))
 
     @functools.cached_property
     def long_example(self) -> Example:
@@ -141,13 +146,13 @@ class Subject:
 
         def too_long(length: int) -> bool:
             try:
-                self.recipe.check_up_to(length)
+                self.recipe.check_size(length)
             except UsageError:
                 return True
             return self.recipe.tokens(length) > MOST_TOKENS
 
         length = bisect.bisect(range(MOST_TOKENS), False, lo=PADDED_LENGTH, key=too_long) - 1
-        return hasty_jit(Source.of(self.recipe, length, 1).example)(make_key(1), length)
+        return hasty_jit(SequenceSampler.of(self.recipe, length, 1).example)(make_key(1), length)
 
     @functools.cached_property
     def expected(self) -> Float[np.ndarray, "R classes"]:
@@ -156,7 +161,7 @@ class Subject:
     def dense(self, weights: Weights, example: Example) -> Float[Array, "R classes"]:
         return self.moved(weights, example, np.ones(self.model.dims.axes), 0.0)
 
-    def size(self, example: Example) -> int:
+    def tokens(self, example: Example) -> int:
         if example.patches is None:
             return len(example.tokens)
         return math.prod(example.patches.shape[:-1]) + self.model.dims.class_token

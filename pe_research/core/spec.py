@@ -48,7 +48,7 @@ def source_file(module: str) -> Path:
 def discover(package: str, base: type[NamedT]) -> dict[str, type[NamedT]]:
     """Every subclass of `base` that sets a `name`, in any file below `package` or in a plug-in."""
     found: dict[str, type[NamedT]] = {}
-    for module in [*_import_all(package), *PLUGINS]:
+    for module in [*import_all(package), *PLUGINS]:
         for cls in defined_in(module, base):
             if found.setdefault(cls.name, cls) is not cls:
                 raise UsageError(
@@ -81,7 +81,7 @@ def _require_well_formed(cls: type[Named]) -> None:
 
 
 @functools.cache
-def _import_all(package: str) -> list[str]:
+def import_all(package: str) -> list[str]:
     path = importlib.import_module(package).__path__
     modules = [info.name for info in pkgutil.walk_packages(path, f"{package}.")]
     for module in modules:

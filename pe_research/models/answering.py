@@ -44,7 +44,7 @@ class Model(abc.ABC):
     input_vocab: int
     output_vocab: int
     query_block: int | None = None
-    recompute: bool = False  # Whether a gradient keeps only each block's input.
+    remat: bool = False  # Whether a gradient keeps only each block's input.
     train_tokens: int = Dims.train_tokens
     pretrain_tokens: int | None = None
     extended_last: bool = False
@@ -69,7 +69,7 @@ class Model(abc.ABC):
     @property
     def _transformer(self) -> Transformer:
         sizes = self.blank + 1, self.output_vocab, self.query_block
-        return Transformer(self.settings, self.encoding, *sizes, self.recompute)
+        return Transformer(self.settings, self.encoding, *sizes, self.remat)
 
     def init(self, key: PRNGKeyArray) -> Weights:
         """New weights. Those outside the encoding depend on the key alone."""
@@ -95,7 +95,9 @@ class Model(abc.ABC):
         """`logits`, and the last layer's output if the model computes it for every token."""
         return self.logits(weights, example, ctx, slots), None
 
-    def judge(self, logits: Float[Array, "R classes"], example: Example) -> tuple[Array, ...]:
+    def loss_and_counts(
+        self, logits: Float[Array, "R classes"], example: Example
+    ) -> tuple[Array, ...]:
         """The loss, the tokens that are right, and those that are scored."""
         targets, trained, scored = answer_of(example, len(logits))
         losses = optax.softmax_cross_entropy(logits, jax.nn.one_hot(targets, logits.shape[-1]))
@@ -121,7 +123,7 @@ class Model(abc.ABC):
         """What passes each tap, for every token. `changes` rewrite the values at some of them."""
         recorder = Recorder(changes)
         # No value can be carried out of a recomputed block.
-        model = dataclasses.replace(self, recompute=False)
+        model = dataclasses.replace(self, remat=False)
         model._whole_pass(weights, example, ctx.replace(_tap=recorder))
         return recorder.seen
 
@@ -133,7 +135,7 @@ class Model(abc.ABC):
         """The context after any method that looks at the prompt first."""
         # Methods rank places by small differences of attention, which bfloat16 would reorder.
         exact = dataclasses.replace(self.settings, dtype="float32")
-        network = self._transformer.clone(recompute=False, settings=exact)
+        network = self._transformer.clone(remat=False, settings=exact)
         fixed = {"params": jax.lax.stop_gradient(weights)}
         return reread(self.encoding, ctx, functools.partial(network.apply, fixed))
 

@@ -73,6 +73,8 @@ class Field(Model):
     ) -> Float[Array, "slots channels"]:
         return self.network.apply({"params": weights}, ctx)
 
-    def judge(self, logits: Float[Array, "R channels"], example: Example) -> tuple[Array, ...]:
+    def loss_and_counts(
+        self, logits: Float[Array, "R channels"], example: Example
+    ) -> tuple[Array, ...]:
         errors = logits - jnp.asarray(example.values)
         return jnp.mean(errors**2), jnp.sum(abs(errors) < _NEAR), jnp.asarray(errors.size)

@@ -25,7 +25,7 @@ class Transformer(nn.Module):
     vocab: int
     classes: int
     query_block: int | None = None
-    recompute: bool = False
+    remat: bool = False
     headless: bool = False  # It then returns what `head` takes, in place of logits.
 
     @nn.compact
@@ -52,7 +52,7 @@ class Transformer(nn.Module):
             x = dropout(encoding.embed(params, x, at_input), settings.dropout, "input", at_input)
         state = encoding.start_state(params, at_input)
         x, cache = run_blocks(
-            settings, encoding, tree, x, state, ctx, self.query_block, self.recompute, cache, wanted
+            settings, encoding, tree, x, state, ctx, self.query_block, self.remat, cache, wanted
         )
         return x if self.headless else head(settings, self.classes)(x), cache
 
@@ -69,7 +69,7 @@ def run_blocks(
     state: Float[Array, "Q H F"],
     ctx: Context,
     query_block: int | None,
-    recompute: bool,
+    remat: bool,
     cache: Cache | None = None,
     wanted: tuple[ArrayLike, int] | None = None,
 ) -> tuple[Float[Array, "Q D"], Cache]:
@@ -85,7 +85,7 @@ def run_blocks(
             wanted=wanted if layer == settings.layers - 1 else None,
         )
         block = Block(settings, here, query_block, name=f"block{layer}")
-        x, state, records = (nn.remat(apply) if recompute else apply)(block, x, state)
+        x, state, records = (nn.remat(apply) if remat else apply)(block, x, state)
         x = ctx.tap("stream", x)
         new_cache.append(records)
     return layer_norm(settings.dtype, "final_norm")(x) if settings.norm == "pre" else x, new_cache

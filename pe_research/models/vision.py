@@ -20,7 +20,7 @@ class VisionTransformer(nn.Module):
     labels: int
     classes: int
     query_block: int | None = None
-    recompute: bool = False
+    remat: bool = False
 
     @nn.compact
     def __call__(
@@ -43,7 +43,7 @@ class VisionTransformer(nn.Module):
         at_input = encoding.locate(params, ctx, None)
         x = dropout(encoding.embed(params, x, at_input), settings.dropout, "input", at_input)
         state = encoding.start_state(params, at_input)
-        x, _ = run_blocks(settings, encoding, tree, x, state, ctx, self.query_block, self.recompute)
+        x, _ = run_blocks(settings, encoding, tree, x, state, ctx, self.query_block, self.remat)
 
         x = x.astype(jnp.float32)
         pooled = x[0] if ctx.dims.class_token else x.mean(0)
@@ -68,7 +68,7 @@ class ViT(Model):
     @property
     def network(self) -> Any:
         sizes = self.labels, self.output_vocab, self.query_block
-        return VisionTransformer(self.settings, self.encoding, *sizes, self.recompute)
+        return VisionTransformer(self.settings, self.encoding, *sizes, self.remat)
 
     def init(self, key: PRNGKeyArray) -> Weights:
         grid = self.train_grid or ()

@@ -1,12 +1,12 @@
 """Sweeps: a config becomes runs, runs become units, and workers turn units into records."""
 
-from pe_research.sweep.catalogue import catalogue
+from pe_research.inspection.command import Inspection, inspect
+from pe_research.inspection.loading import load
+from pe_research.mirror import upload
+from pe_research.runs.catalogue import catalogue
 from pe_research.sweep.commands import Results, check, report, run_sweep, status
 from pe_research.sweep.evaluating import evaluate
 from pe_research.sweep.forecast import Plan, plan
-from pe_research.sweep.inspecting import Inspection, inspect
-from pe_research.sweep.loading import load
-from pe_research.sweep.mirror import upload
 
 __all__ = [
     "Inspection",

@@ -5,15 +5,14 @@ import json
 from typing import Any
 
 from pe_research.errors import UsageError
-from pe_research.sweep.extensions import canonical, distinct, extended
-from pe_research.sweep.store import Unit, visit
+from pe_research.runs.extensions import canonical, distinct, extended
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
-from pe_research.training.text import TextRecipe
+from pe_research.workdir.store import Unit, visit
 
 Additions = dict[str, Any]  # Lists of lengths, resolutions and extensions, by those names.
-_EXTENTS = ("lengths", "resolutions")
-_KINDS = (*_EXTENTS, "extensions")
+_SIZES = ("lengths", "resolutions")
+_KINDS = (*_SIZES, "extensions")
 
 
 @dataclasses.dataclass
@@ -36,7 +35,7 @@ class Cohort:
         """The earlier ones, and those of the new that apply here."""
         found = {
             key: sorted({*self.added.get(key, ()), *asked[key]}, key=str)
-            for key in _EXTENTS
+            for key in _SIZES
             if getattr(self.settings, key)
         }
         earlier = [*self.settings.extensions, *self.added.get("extensions", ())]
@@ -48,8 +47,8 @@ class Cohort:
     def amended(self, additions: Additions) -> EvalSettings:
         """The settings with the additions, or `UsageError` if a model cannot be scored so."""
         old, recipes = self.settings, self.recipes()
-        extents: Any = {k: (*getattr(old, k), *additions[k]) for k in _EXTENTS if k in additions}
-        new = dataclasses.replace(old, **extents, extensions=additions["extensions"])
+        sizes: Any = {k: (*getattr(old, k), *additions[k]) for k in _SIZES if k in additions}
+        new = dataclasses.replace(old, **sizes, extensions=additions["extensions"])
         new = _on_the_same_tokens(old, new, recipes)
         for recipe in recipes:
             recipe.check(new)
@@ -116,7 +115,7 @@ def _by_program(records: list[tuple[Unit, Additions]]) -> dict[str, Additions]:
 def _without_unmet(request: dict[str, Any], added: Additions) -> dict[str, Any]:
     asked, before = request["eval"], request.get("before", request["eval"])
     kept = met(asked, before, added)
-    whole = all(kept.get(key) == asked.get(key) for key in _EXTENTS)
+    whole = all(kept.get(key) == asked.get(key) for key in _SIZES)
     return (asked if whole else before) | {"extensions": kept.get("extensions", [])}
 
 
@@ -129,7 +128,7 @@ def is_known(text: str) -> bool:
 
 
 def spans(settings: EvalSettings, recipes: list[Recipe]) -> set[int]:
-    return {recipe.span(settings) for recipe in recipes if isinstance(recipe, TextRecipe)}
+    return {span for recipe in recipes if (span := recipe.span(settings))}
 
 
 def _on_the_same_tokens(

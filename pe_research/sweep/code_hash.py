@@ -11,7 +11,7 @@ from pe_research.core.caching import digest
 from pe_research.core.spec import SOURCES, source_file
 from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
-from pe_research.sweep.run import Run
+from pe_research.runs.run import Run
 from pe_research.tasks import parse_task
 
 

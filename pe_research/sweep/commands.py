@@ -22,19 +22,19 @@ from pe_research.core.composition import compose
 from pe_research.core.options import convert
 from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
-from pe_research.sweep import tables
-from pe_research.sweep.config import ConfigSource
+from pe_research.mirror import Mirror
+from pe_research.runs.config import ConfigSource
+from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.sweep.expansion import expand
 from pe_research.sweep.extension_records import record_spellings, retire_stale
-from pe_research.sweep.lanes import device_names, worker_limit
-from pe_research.sweep.mirror import Mirror
 from pe_research.sweep.notes import notes_on, notes_on_retired
 from pe_research.sweep.planning import OnChange, record_units
-from pe_research.sweep.plugins import Plugins, blaming_plugins, use_plugins
-from pe_research.sweep.pool import run_units
-from pe_research.sweep.progress import Progress
 from pe_research.sweep.shares import require_rank, share
-from pe_research.sweep.store import Unit, Workdir, visit
+from pe_research.workdir import tables
+from pe_research.workdir.store import Unit, Workdir, visit
+from pe_research.workers.handles import device_names, worker_limit
+from pe_research.workers.pool import run_units
+from pe_research.workers.progress import Progress
 
 _READERS = "sinusoidal+alibi"  # They take any positions, at the input and in each layer.
 _ENDED = {"done", "failed"}

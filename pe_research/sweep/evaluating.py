@@ -14,21 +14,21 @@ from pe_research.core.caching import digest
 from pe_research.core.options import convert
 from pe_research.core.resolution import Resolution
 from pe_research.errors import UsageError
+from pe_research.mirror import Mirror, latest_settings
+from pe_research.runs.extensions import canonical
+from pe_research.runs.plugins import Plugins, blaming_plugins, use_newest_plugins
 from pe_research.sweep.additions import Additions, Cohort, cohorts, is_known, met, spans
-from pe_research.sweep.checkpoints import Checkpoints
 from pe_research.sweep.code_hash import code_hashes, require_fresh_imports
 from pe_research.sweep.commands import Results, final_report
 from pe_research.sweep.expansion import expand
 from pe_research.sweep.extension_records import record_spellings, retire_stale
-from pe_research.sweep.extensions import canonical
-from pe_research.sweep.lanes import device_names, worker_limit
-from pe_research.sweep.mirror import Mirror, latest_settings
 from pe_research.sweep.notes import notes_on_extensions, notes_on_retired
-from pe_research.sweep.plugins import Plugins, blaming_plugins, use_newest_plugins
-from pe_research.sweep.pool import run_units
-from pe_research.sweep.progress import Progress, describe
-from pe_research.sweep.store import Unit, Workdir, decode, encode, visit
 from pe_research.training.settings import EvalSettings
+from pe_research.workdir.checkpoints import Checkpoints
+from pe_research.workdir.store import Unit, Workdir, decode, encode, visit
+from pe_research.workers.handles import device_names, worker_limit
+from pe_research.workers.pool import run_units
+from pe_research.workers.progress import Progress, describe
 
 
 class _Order(NamedTuple):

@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from pe_research.core.options import convert
-from pe_research.core.resolution import Shape, shape_of
 from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
-from pe_research.sweep.config import (
+from pe_research.runs.config import (
     DEFAULTS,
     RUN_KEYS,
     TYPES,
@@ -26,17 +25,16 @@ from pe_research.sweep.config import (
     require_known,
     section,
 )
-from pe_research.sweep.extensions import parse_extension, require_trainable
+from pe_research.runs.extensions import parse_extension, require_trainable
+from pe_research.runs.run import Run
 from pe_research.sweep.parents import with_parents
-from pe_research.sweep.run import Run
-from pe_research.sweep.store import Workdir
-from pe_research.tasks import TextTask, parse_task
+from pe_research.tasks import parse_task
 from pe_research.training.frozen import require_groups
+from pe_research.training.recipe import Recipe
 from pe_research.training.settings import FOR_TEXT, EvalSettings
+from pe_research.workdir.store import Workdir
 
 Axis = dict[str, Any]  # Lists of equal length, by key. They are stepped through together.
-_DEFAULT_LENGTH_FACTORS = (0.5, 1, 1.5, 2, 3, 4)
-_DEFAULT_RESOLUTION_FACTORS = (0.5, 1, 1.5, 2)
 _LISTS = {key for key, hint in TYPES.items() if "tuple" in str(hint)}
 
 
@@ -81,9 +79,11 @@ def expand(
         for chosen in itertools.product(*points)
     ]
     runs = with_parents(_without(runs, exclude), workdir)
-    base |= _default_extents(runs, base)
-    evaluation = EvalSettings(**section(base, "eval"))
-    _check(runs, evaluation)
+    _require_distinct(runs)
+    distinct = {(run.program, run.settings["train.weight_decay"]): run for run in runs}
+    recipes = [run.recipe() for run in distinct.values()]
+    evaluation = _with_default_sizes(EvalSettings(**section(base, "eval")), recipes)
+    _check(recipes, evaluation)
 
     resolved = base | {f"eval.{name}": value for name, value in vars(evaluation).items()}
     resolved |= {f"sweep.{key}": v for axis in axes[: len(grid)] for key, v in axis.items()}
@@ -93,43 +93,22 @@ def expand(
     return Sweep(nest(resolved), runs, swept, evaluation, engine, wandb)
 
 
-def _default_extents(runs: list[Run], base: Flat) -> Flat:
-    """Lengths and resolutions to test at, where the config names none."""
-    lengths, resolutions, patch = set(), set(), 1
-    for settings in (run.settings for run in runs):
-        if settings["model.kind"] == "field":
-            resolutions.add(shape_of(settings["train.resolution"]))
-        elif settings["model.kind"] == "vit":
-            resolutions.add(shape_of(settings["train.resolution"]))
-            patch = math.lcm(patch, settings["model.patch"])
-        else:
-            lengths.add(settings["train.max_length"])
-    defaults = {
-        "eval.lengths": [math.ceil(f * n) for n in lengths for f in _DEFAULT_LENGTH_FACTORS],
-        "eval.resolutions": [
-            _scaled(shape, f, patch)
-            for shape in resolutions
-            for f in _DEFAULT_RESOLUTION_FACTORS
-            if f >= 1 or "resize" in base["eval.growth"]
-        ],
-    }
-    for key, used in [
-        ("eval.lengths", lengths),
-        ("eval.resolutions", resolutions),
-        ("eval.growth", any(run.settings["model.kind"] == "vit" for run in runs)),
-    ]:
-        if base[key] != DEFAULTS[key] and not used:
-            raise UsageError(
-                f"{key} has no effect here. Remove it: a vit takes eval.resolutions and "
-                "eval.growth, a field the first, and other models take eval.lengths."
-            )
-    return {key: value for key, value in defaults.items() if value and base[key] is None}
-
-
-def _scaled(shape: Shape, factor: float, patch: int) -> list[int]:
-    """Rounded up to the next shape with whole patches and the same proportions."""
-    steps = max(math.gcd(*shape) // patch, 1)
-    return [side // steps * math.ceil(factor * steps) for side in shape]
+def _with_default_sizes(settings: EvalSettings, recipes: list[Recipe]) -> EvalSettings:
+    """Fills in lengths and resolutions, and refuses keys that no run's modality would use."""
+    used = {key for recipe in recipes for key in recipe.eval_keys}
+    if unused := settings.changed().keys() & {"lengths", "resolutions", "growth"} - used:
+        raise UsageError(
+            f"eval.{min(unused)} has no effect here. Remove it: a vit takes eval.resolutions and "
+            "eval.growth, a field the first, and other models take eval.lengths."
+        )
+    if unused := settings.changed().keys() & set(FOR_TEXT) - used:
+        raise UsageError(f"eval.{min(unused)} is for text, and this sweep has none. Remove it.")
+    multiple, defaults = math.lcm(*(r.size_multiple for r in recipes)), dict[str, Any]()
+    for recipe in (recipe for recipe in recipes if not recipe.tested(settings)):
+        defaults.setdefault(recipe.eval_keys[0], []).extend(
+            recipe.default_sizes(settings, multiple)
+        )
+    return dataclasses.replace(settings, **defaults)
 
 
 def _overridden(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
@@ -215,7 +194,7 @@ def _without(runs: list[Run], rules: list[Flat]) -> list[Run]:
     return [run for number, run in enumerate(runs) if number not in dropped]
 
 
-def _check(runs: list[Run], evaluation: EvalSettings) -> None:
+def _require_distinct(runs: list[Run]) -> None:
     seen: dict[str, Run] = {}
     for run in runs:
         twin = seen.setdefault(run.id, run)
@@ -229,17 +208,15 @@ def _check(runs: list[Run], evaluation: EvalSettings) -> None:
                 f"{', '.join(differing)} give the same model" if differing else "a value repeats"
             )
             raise UsageError(f"The sweep holds one run twice: {cause}. Keep one.")
-    distinct = {(run.program, run.settings["train.weight_decay"]): run for run in runs}
-    recipes = [run.recipe() for run in distinct.values()]
+
+
+def _check(recipes: list[Recipe], evaluation: EvalSettings) -> None:
     for recipe in recipes:
         recipe.check(evaluation)
         require_groups(recipe)
         require_trainable(recipe)
     for extension in evaluation.extensions:
         parse_extension(extension)
-    if not any(isinstance(recipe.task, TextTask) for recipe in recipes):
-        for key in sorted(evaluation.changed().keys() & set(FOR_TEXT)):
-            raise UsageError(f"eval.{key} is for text, and this sweep has none. Remove it.")
     if evaluation.shifts and len({recipe.task.shift_axis for recipe in recipes} - {""}) != 1:
         raise UsageError(
             "eval.shifts needs tasks with one second axis among them, such as depth or density. "

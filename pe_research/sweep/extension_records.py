@@ -6,10 +6,10 @@ from typing import Any
 
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
+from pe_research.runs.extensions import canonical, distinct, parse_extension
 from pe_research.sweep.code_hash import hashes_of
-from pe_research.sweep.extensions import canonical, distinct, parse_extension
-from pe_research.sweep.folder import Folder
-from pe_research.sweep.store import Unit, decode, encode, visit
+from pe_research.workdir.folder import Folder
+from pe_research.workdir.store import Unit, decode, encode, visit
 
 SUFFIX = "-extended"  # Of a score file's name, so that the others need not be read to find it.
 _SPELLINGS = "extensions.json"

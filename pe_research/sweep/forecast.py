@@ -5,29 +5,24 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from pe_research.sweep.config import ConfigSource
+from pe_research.runs.config import ConfigSource
+from pe_research.runs.extensions import extended
+from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
+from pe_research.runs.run import Run
 from pe_research.sweep.expansion import Sweep, expand
-from pe_research.sweep.extensions import extended
-from pe_research.sweep.job import CURVE_POINTS
 from pe_research.sweep.planning import group
-from pe_research.sweep.plugins import Plugins, blaming_plugins, use_plugins
-from pe_research.sweep.run import Run
 from pe_research.sweep.trial import Trial, compile_trial, require_compiler
 from pe_research.training.buckets import CORE_FLOPS
 from pe_research.training.cost import Cost, unit_cost
 from pe_research.training.memory import scoring_bytes, training_bytes, weight_bytes
-from pe_research.training.recipe import Recipe
-from pe_research.training.settings import EvalSettings
 from pe_research.training.targets import Target
-from pe_research.training.text import TextRecipe
-from pe_research.training.text_evaluation import POSITION_BINS
+from pe_research.workers.job import CURVE_POINTS
 
 # Bytes in a workdir, records and CSV files together, as read off real ones.
-_FOR_A_TASK = 400_000  # Its figures, and their copies in the report. More on text.
+_FOR_A_TASK = 400_000  # A set of figures, and their copies in the report.
 _FOR_A_UNIT = 15_000
 _FOR_A_RUN = 1_200
-_FOR_A_ROW = 143  # Of curves.csv, which also spells out the task and the encoding.
-_FOR_A_ROW_OF_TEXT = 165  # Its protocol is longer.
+_FOR_A_ROW = 137  # Of curves.csv, which also spells out the task, the encoding and the protocol.
 _FOR_A_CURVE_POINT = 85
 
 
@@ -127,7 +122,9 @@ def _kind(runs: list[Run], units: int, sweep: Sweep) -> _Kind:
     more = extended(recipe, sweep.evaluation).recipes.values()
     cost = unit_cost(recipe, len(runs), sweep.evaluation, sweep.engine.buckets, more)
     weights = weight_bytes(recipe)
-    score = _score_bytes(recipe, sweep.evaluation, len(settings["task"] + settings["encoding"]))
+    figures, rows = recipe.report_size(sweep.evaluation)
+    protocol = recipe.protocol(next(iter(recipe.tests(sweep.evaluation))), sweep.evaluation)
+    score = round(rows * (_FOR_A_ROW + len(settings["task"] + settings["encoding"] + protocol)))
     curve = _FOR_A_CURVE_POINT * min(recipe.train.steps, CURVE_POINTS)
     return _Kind(
         runs=runs,
@@ -137,17 +134,8 @@ def _kind(runs: list[Run], units: int, sweep: Sweep) -> _Kind:
         weights=weights,
         disk=units
         * (_FOR_A_UNIT + len(runs) * (_FOR_A_RUN + weights + curve + cost.scores * score)),
-        figures=_FOR_A_TASK * (1 + len(sweep.evaluation.windows) * isinstance(recipe, TextRecipe)),
+        figures=_FOR_A_TASK * figures,
     )
-
-
-def _score_bytes(recipe: Recipe, evaluation: EvalSettings, names: int) -> int:
-    """For an average score, which has a row for each metric."""
-    if not isinstance(recipe, TextRecipe):
-        return 3 * (_FOR_A_ROW + names)
-    lengths, ways = evaluation.lengths or (), evaluation.windows
-    positions = sum(min(n, POSITION_BINS) for n in lengths) * ("non_overlapping" in ways)
-    return round((5 + 2 * positions / (len(lengths) * len(ways))) * (_FOR_A_ROW_OF_TEXT + names))
 
 
 def _target_plan(target: Target, kinds: list[_Kind], sweep: Sweep, plugins: Plugins) -> TargetPlan:

@@ -10,19 +10,19 @@ import numpy as np
 from pe_research.core import make_key
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
-from pe_research.sweep.checkpoints import by_name, read_checkpoint
+from pe_research.runs.config import Flat
+from pe_research.runs.run import Parent, Run
 from pe_research.sweep.code_hash import code_hashes
-from pe_research.sweep.config import Flat
-from pe_research.sweep.run import Parent, Run
-from pe_research.sweep.store import Unit
 from pe_research.tasks import parse_task
-from pe_research.training.transfer import Legacy, is_split_anew, legacy_of, vocabulary_of
+from pe_research.training.transfer import PretrainInfo, pretrain_info
+from pe_research.workdir.checkpoints import by_name, read_checkpoint
+from pe_research.workdir.store import Unit
 
 _MAY_DIFFER = ("model.dropout", "model.dtype")
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class Candidate:
     """A run that may become a parent. Its plug-ins and its data may be absent."""
 
     unit: Unit
@@ -54,85 +54,89 @@ class Source:
         return f"The parent {self.id} ({self.facts['encoding']}, seed {self.facts['seed']})"
 
 
-def disagreements(run: Run, source: Source) -> list[str]:
+def disagreements(run: Run, candidate: Candidate) -> list[str]:
     keys = (key for key in run.settings if key.startswith("model.") and key not in _MAY_DIFFER)
-    return [key for key in keys if run.settings[key] != source.facts[key]]
+    return [key for key in keys if run.settings[key] != candidate.facts[key]]
 
 
-def adopted(run: Run, source: Source, memo: dict[Any, Any]) -> Parent:
+def adopted(run: Run, candidate: Candidate, memo: dict[Any, Any]) -> Parent:
     """Raises `UsageError` unless `run` can start from `source`. `memo` spares repeated work."""
-    unit, older = source.unit, source.run.parent
+    unit, older = candidate.unit, candidate.run.parent
     if unit not in memo:
-        memo[unit] = _summary(source)
+        memo[unit] = _summary(candidate)
     shapes, diverged_at = memo[unit]
-    member = list(unit.runs).index(source.id)
+    member = list(unit.runs).index(candidate.id)
     if diverged_at[member]:
         raise UsageError(
-            f"{source} diverged at step {diverged_at[member]}. Leave that seed out, or choose "
+            f"{candidate} diverged at step {diverged_at[member]}. Leave that seed out, or choose "
             "another parent with train.start_where."
         )
     if (unit, run.program) not in memo:
-        memo[unit, run.program] = _inheritance(run, source, shapes)
+        memo[unit, run.program] = _inheritance(run, candidate, shapes)
     return Parent(
-        id=source.id,
-        kin=source.kin,
+        id=candidate.id,
+        kin=candidate.kin,
         generation=older.generation + 1 if older else 1,
         file=f"units/{unit.id}/{unit.weights_file}",
         copy=f"parents/{unit.id}-{digest(unit.plan['code'])}.zip",
         member=member,
-        code=source.code,
+        code=candidate.code,
         **memo[unit, run.program],
     )
 
 
-def _summary(source: Source) -> tuple[dict[str, tuple[int, ...]], list[int]]:
-    saved = read_checkpoint(source.unit.folder, source.unit.weights_file)
+def _summary(candidate: Candidate) -> tuple[dict[str, tuple[int, ...]], list[int]]:
+    saved = read_checkpoint(candidate.unit.folder, candidate.unit.weights_file)
     if not saved:
         raise UsageError(
-            f"{source} has not finished training, or its weights are damaged. Run its sweep in "
-            f"{source.unit.workdir} to the end first."
+            f"{candidate} has not finished training, or its weights are damaged. Run its sweep in "
+            f"{candidate.unit.workdir} to the end first."
         )
     return {name: array.shape[1:] for name, array in saved.arrays.items()}, saved.diverged_at
 
 
-def _inheritance(run: Run, source: Source, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
-    if keys := disagreements(run, source):
-        settings = " and ".join(f"{key} to {source.facts[key]!r}" for key in keys)
-        raise UsageError(f"{source} is another model. Set {settings}, as it has.")
+def _inheritance(
+    run: Run, candidate: Candidate, shapes: dict[str, tuple[int, ...]]
+) -> dict[str, Any]:
+    if keys := disagreements(run, candidate):
+        settings = " and ".join(f"{key} to {candidate.facts[key]!r}" for key in keys)
+        raise UsageError(f"{candidate} is another model. Set {settings}, as it has.")
     code = code_hashes(run)
-    if changed := source.unit.changed_parts(code):
-        raise UsageError(_changed(str(source), changed))
+    if changed := candidate.unit.changed_parts(code):
+        raise UsageError(_changed(str(candidate), changed))
     # Old units, and those that were reset while their data was away, have no such record.
-    recorded = source.unit.plan.get("legacy")
-    legacy = Legacy(**recorded) if recorded else legacy_of(source.run.recipe())
+    recorded = candidate.unit.plan.get("legacy")
+    pretraining = PretrainInfo(**recorded) if recorded else pretrain_info(candidate.run.recipe())
     recipe = run.recipe()
-    if legacy.vocabulary != vocabulary_of(recipe.task):
+    if pretraining.vocabulary != digest(recipe.vocabulary):
         raise UsageError(
-            f"{source} learned {source.facts['task']}, whose vocabulary is not that of "
+            f"{candidate} learned {candidate.facts['task']}, whose vocabulary is not that of "
             f"{run.settings['task']}. Use a task with the same tokenizer, symbols or classes."
         )
-    is_same_class = recipe.task.name in source.code  # Another may be from an absent plug-in.
-    if is_same_class and is_split_anew(parse_task(source.facts["task"]), recipe.task):
+    is_same_class = recipe.task.name in candidate.code  # Another may be from an absent plug-in.
+    if is_same_class and recipe.task.splits_anew(parse_task(candidate.facts["task"])):
         raise UsageError(
-            f"{source} learned {source.facts['task']}. With other shares of that corpus, its "
+            f"{candidate} learned {candidate.facts['task']}. With other shares of that corpus, its "
             "training text could be scored as held out. Keep its validation_share and test_share."
         )
     # A part that is kept may have tables of the old grid's shape, which it resizes as it reads.
-    keeps_a_part = (code.keys() - {recipe.task.name}) & source.code.keys()
-    grid = tuple(legacy.grid) if legacy.grid and keeps_a_part else None
-    model = dataclasses.replace(recipe, pretrain_tokens=legacy.tokens, pretrain_grid=grid).model
+    keeps_a_part = (code.keys() - {recipe.task.name}) & candidate.code.keys()
+    grid = tuple(pretraining.grid) if pretraining.grid and keeps_a_part else None
+    model = dataclasses.replace(
+        recipe, pretrain_tokens=pretraining.tokens, pretrain_grid=grid
+    ).model
     needed = by_name(jax.eval_shape(lambda: model.init(make_key(0))))
     for name in sorted(needed.keys() & shapes.keys()):
         if needed[name].shape != shapes[name]:
             raise UsageError(
-                f"{source} has {_short(name)} of shape {shapes[name]}, and "
+                f"{candidate} has {_short(name)} of shape {shapes[name]}, and "
                 f"{run.settings['encoding']} needs {needed[name].shape} here. Keep the option or "
                 "the training length that decides it, or use another encoding."
             )
     return {
-        "tokens": legacy.tokens,
+        "tokens": pretraining.tokens,
         "grid": grid,
-        "other_data": run.data != source.facts["task.data"],
+        "other_data": run.data != candidate.facts["task.data"],
         "new": _names(needed.keys() - shapes.keys(), needed),
         "dropped": _names(shapes.keys() - needed.keys(), shapes),
     }

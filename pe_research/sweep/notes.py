@@ -1,13 +1,12 @@
 """What a user should hear before a sweep starts, though it is no mistake."""
 
+from pe_research.runs.extensions import distinct, extended, keeps_first_length
+from pe_research.runs.run import Run
 from pe_research.sweep.additions import lack_additions
 from pe_research.sweep.expansion import Sweep
-from pe_research.sweep.extensions import distinct, extended, keeps_first_length
 from pe_research.sweep.inheritance import inheritance_notes
-from pe_research.sweep.run import Run
-from pe_research.sweep.store import Unit
 from pe_research.training.settings import EvalSettings
-from pe_research.training.text import TextRecipe
+from pe_research.workdir.store import Unit
 
 
 def notes_on(sweep: Sweep, units: list[Unit], pending: list[Unit], others: list[Unit]) -> list[str]:
@@ -20,12 +19,7 @@ def notes_on(sweep: Sweep, units: list[Unit], pending: list[Unit], others: list[
     notes += inheritance_notes(sweep.runs)
     if not all(any(n in r.trained for n in r.tested(settings)) for r in recipes):
         notes.append("No test is in the training range, so there is no in-distribution score.")
-    only_text = all(isinstance(recipe, TextRecipe) for recipe in recipes)
-    if only_text and settings.tokens and "examples" in settings.changed():
-        notes.append(
-            f"eval.examples has no effect on text while eval.tokens is set ({settings.tokens:,}). "
-            "To score more or less text, change eval.tokens."
-        )
+    notes += sorted(set.intersection(*(recipe.notes(settings) for recipe in recipes)))
     if lack_additions(units, others, settings):
         notes.append(
             "Some runs lack lengths or extensions that `evaluate` added to other seeds, and scores "

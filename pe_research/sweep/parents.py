@@ -12,11 +12,11 @@ from pe_research.core.caching import digest
 from pe_research.core.options import convert
 from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError, unknown
-from pe_research.sweep.config import RUN_KEYS, TYPES, Flat
-from pe_research.sweep.inheritance import Source, adopted, disagreements
-from pe_research.sweep.run import START_KEYS, Run
-from pe_research.sweep.store import Workdir
+from pe_research.runs.config import RUN_KEYS, TYPES, Flat
+from pe_research.runs.run import START_KEYS, Run
+from pe_research.sweep.inheritance import Candidate, adopted, disagreements
 from pe_research.tasks import parse_task
+from pe_research.workdir.store import Workdir
 
 _SPECS: dict[str, Callable[[str], Any]] = {"task": parse_task, "encoding": parse_encoding}
 # Beside the settings, these two columns of runs.csv can tell runs apart.
@@ -38,7 +38,7 @@ def with_parents(runs: list[Run], own: Workdir | None) -> list[Run]:
         for run in unit.runs.values()
         if run.parent
     }
-    sources, verdicts = functools.cache(_sources), dict[Any, Any]()
+    candidates, verdicts = functools.cache(_candidates), dict[Any, Any]()
 
     def with_parent(run: Run) -> Run:
         if (location := run.settings["train.start_from"]) is None:
@@ -46,14 +46,14 @@ def with_parents(runs: list[Run], own: Workdir | None) -> list[Run]:
         known = planned.get(_request(run, {key: run.identity[key] for key in _SPECS}, run.data))
         before = known and known.parent
         try:
-            matches = _matches(run, sources(location))
-            if before and any(source.id == before.id for source in matches):
-                source = next(source for source in matches if source.id == before.id)
-                if source.code == before.code:
+            matches = _matches(run, candidates(location))
+            if before and any(candidate.id == before.id for candidate in matches):
+                candidate = next(candidate for candidate in matches if candidate.id == before.id)
+                if candidate.code == before.code:
                     return dataclasses.replace(run, parent=before)
             else:
-                source = _choice(run, matches)
-            return dataclasses.replace(run, parent=adopted(run, source, verdicts))
+                candidate = _choice(run, matches)
+            return dataclasses.replace(run, parent=adopted(run, candidate, verdicts))
         except UsageError:
             if not before:
                 raise
@@ -67,33 +67,33 @@ def _request(run: Run, specs: Flat, data: str) -> str:
     return digest([run.settings | specs, data])
 
 
-def _sources(location: str) -> list[Source]:
+def _candidates(location: str) -> list[Candidate]:
     try:
         units = Workdir.open(location).units()
     except UsageError as error:
         raise UsageError(f"train.start_from must be an earlier sweep's workdir. {error}") from None
-    found = [Source(unit, i) for unit in units for i in unit.runs if i not in unit.repeats]
+    found = [Candidate(unit, i) for unit in units for i in unit.runs if i not in unit.repeats]
     if not found:
         raise UsageError(f"train.start_from is {location}, which has no runs. Train them first.")
     return found
 
 
-def _matches(run: Run, sources: list[Source]) -> list[Source]:
+def _matches(run: Run, candidates: list[Candidate]) -> list[Candidate]:
     """Runs of any status: the choice must not depend on how far their sweep has come."""
     wanted, seed = _conditions(run.settings["train.start_where"]), run.settings["seed"]
-    chosen = [s for s in sources if all(s.facts[key] == v for key, v in wanted.items())]
+    chosen = [s for s in candidates if all(s.facts[key] == v for key, v in wanted.items())]
     if not chosen:
         raise UsageError(
             f"No run in {run.settings['train.start_from']} has "
             f"{' and '.join(run.settings['train.start_where'])}. Set train.start_where to "
-            f"{_listing(sources, tuple(wanted))}."
+            f"{_listing(candidates, tuple(wanted))}."
         )
     # Or a sweep into its parents' workdir would find its own runs the next time.
-    ids = {source.id for source in chosen}
+    ids = {candidate.id for candidate in chosen}
     chosen = [s for s in chosen if not (s.run.parent and s.run.parent.id in ids)]
-    if matches := [source for source in chosen if source.facts["seed"] == seed]:
+    if matches := [candidate for candidate in chosen if candidate.facts["seed"] == seed]:
         return matches
-    seeds = sorted({source.facts["seed"] for source in chosen})
+    seeds = sorted({candidate.facts["seed"] for candidate in chosen})
     raise UsageError(
         f"A run starts from the one with its own seed, and {run.settings['train.start_from']} has "
         f"no match with the seed {seed}. Train that, or choose from: {', '.join(map(str, seeds))}."
@@ -130,17 +130,17 @@ def _value(key: str, text: str) -> Any:
     return convert(value, TYPES[key], f"In train.start_where, {key}")
 
 
-def _choice(run: Run, matches: list[Source]) -> Source:
+def _choice(run: Run, matches: list[Candidate]) -> Candidate:
     """The one that is left by the run's own model, then its task, then its encoding."""
     parts = _parts(run.identity["encoding"])
 
-    def likeness(source: Source) -> tuple[bool, bool, int]:
-        own = _parts(source.facts["encoding"])
-        same_task = source.facts["task"] == run.identity["task"]
-        return not disagreements(run, source), same_task, len(own) if own <= parts else 0
+    def likeness(candidate: Candidate) -> tuple[bool, bool, int]:
+        own = _parts(candidate.facts["encoding"])
+        same_task = candidate.facts["task"] == run.identity["task"]
+        return not disagreements(run, candidate), same_task, len(own) if own <= parts else 0
 
     best = max(map(likeness, matches))
-    left = [source for source in matches if likeness(source) == best]
+    left = [candidate for candidate in matches if likeness(candidate) == best]
     if len(left) > 1:
         raise UsageError(
             f"{len(left)} runs in {run.settings['train.start_from']} could be the parent of "
@@ -153,9 +153,11 @@ def _parts(spec: str) -> set[str]:
     return set(re.split(r"\+(?=[A-Za-z_])", spec))
 
 
-def _listing(sources: list[Source], asked: tuple[str, ...] = ()) -> str:
+def _listing(candidates: list[Candidate], asked: tuple[str, ...] = ()) -> str:
     """Values of `train.start_where` that tell `sources` apart."""
-    keys = [k for k in _KEYS if k in asked or len({s.facts[k] for s in sources}) > 1]
-    rows = sorted({str([f"{key}={source.facts[key]}" for key in keys]) for source in sources})
+    keys = [k for k in _KEYS if k in asked or len({s.facts[k] for s in candidates}) > 1]
+    rows = sorted(
+        {str([f"{key}={candidate.facts[key]}" for key in keys]) for candidate in candidates}
+    )
     more = f", or {len(rows) - _MOST_LISTED} more in its runs.csv" * (len(rows) > _MOST_LISTED)
     return f"one of: {', '.join(rows[:_MOST_LISTED])}{more}"

@@ -9,13 +9,13 @@ from typing import Any, Literal
 
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
+from pe_research.runs.run import START_KEYS, Run
 from pe_research.sweep.code_hash import code_hashes, require_fresh_imports
 from pe_research.sweep.expansion import Sweep
-from pe_research.sweep.folder import Folder
-from pe_research.sweep.lease import is_live
-from pe_research.sweep.run import START_KEYS, Run
-from pe_research.sweep.store import Unit, Workdir, encode
-from pe_research.training.transfer import legacy_of
+from pe_research.training.transfer import pretrain_info
+from pe_research.workdir.folder import Folder
+from pe_research.workdir.lease import is_live
+from pe_research.workdir.store import Unit, Workdir, encode
 
 OnChange = Literal["refuse", "keep", "retrain"]
 
@@ -120,7 +120,7 @@ def _new_units(sweep: Sweep, existing: list[Unit]) -> dict[str, dict[str, Any]]:
             "chance": recipe.chance,
             "data": first.data,
             "code": code_hashes(first),
-            "legacy": legacy_of(recipe)._asdict(),
+            "legacy": pretrain_info(recipe)._asdict(),
         }
     return plans
 
@@ -201,5 +201,5 @@ def _present_legacy(unit: Unit) -> dict[str, Any] | None:
     """None for a unit of another sweep whose data is no longer here."""
     with contextlib.suppress(UsageError):
         if unit.first_run.data == unit.plan.get("data", ""):
-            return legacy_of(unit.first_run.recipe())._asdict()
+            return pretrain_info(unit.first_run.recipe())._asdict()
     return None

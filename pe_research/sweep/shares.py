@@ -4,10 +4,10 @@ import heapq
 
 from pe_research.core.options import convert
 from pe_research.errors import UsageError
-from pe_research.sweep.extensions import extended
-from pe_research.sweep.store import Unit
+from pe_research.runs.extensions import extended
 from pe_research.training.cost import unit_seconds
 from pe_research.training.settings import EvalSettings
+from pe_research.workdir.store import Unit
 
 
 def require_rank(rank: int, world_size: int) -> None:

@@ -18,15 +18,15 @@ import jax
 import numpy as np
 
 from pe_research.errors import UsageError
-from pe_research.sweep.children import python_path
-from pe_research.sweep.config import EngineSettings
-from pe_research.sweep.plugins import Plugins, blaming_plugins, use_plugins
-from pe_research.sweep.run import Run
-from pe_research.training.devices import USABLE_SHARE, Room, is_out_of_memory
+from pe_research.runs.config import EngineSettings
+from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
+from pe_research.runs.run import Run
+from pe_research.training.devices import USABLE_SHARE, DeviceBudget, is_out_of_memory
 from pe_research.training.memory import traced_training_bytes
 from pe_research.training.population import Population
 from pe_research.training.settings import Member
 from pe_research.training.targets import Target, collectives, largest_population
+from pe_research.workers.children import python_path
 
 _SWITCHES = {
     "JAX_PLATFORMS": "cpu",
@@ -133,7 +133,7 @@ def _compile(run: Run, members: int, target: Target, engine: EngineSettings) -> 
         recipe,
         Member(*values),
         (recipe.trained[-1],),  # Buckets take turns, so the longest decides the memory.
-        Room(allowed, devices=target.host_devices()),
+        DeviceBudget(allowed, devices=target.host_devices()),
     )
     try:
         program = population.program()

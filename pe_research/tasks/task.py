@@ -84,6 +84,10 @@ class Task(Named):
     def check(self, longest: int) -> None:
         """Raises `UsageError` if the task cannot be posed at every length up to `longest`."""
 
+    def splits_anew(self, other: "Task") -> bool:
+        """Whether both read the same data, but hold out different parts. It opens no data."""
+        return False
+
     def prompt_length(self, n: Length) -> Length:
         """Tokens in the prompt; never fewer for a larger n."""
         return n

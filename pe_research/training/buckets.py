@@ -7,7 +7,7 @@ the same buckets. Buckets change results by rounding only.
 import math
 from collections.abc import Sequence
 
-from pe_research.training.recipe import Extent, Recipe
+from pe_research.training.recipe import InputSize, Recipe
 
 CORE_FLOPS = 25e9
 _ACCELERATOR_CORES = 100  # What an accelerator is taken to be worth. It is a guess.
@@ -23,41 +23,41 @@ def compile_seconds(recipe: Recipe) -> float:
     return _COMPILE_SECONDS_PER_LAYER * recipe.model_settings.layers
 
 
-def forward_seconds(recipe: Recipe, extent: Extent) -> float:
+def forward_seconds(recipe: Recipe, size: InputSize) -> float:
     """The estimated time of one example's forward pass."""
-    return recipe.forward_flops(extent) / CORE_FLOPS
+    return recipe.forward_flops(size) / CORE_FLOPS
 
 
 def training_seconds(recipe: Recipe, members: int) -> float:
     """The estimated time to train a population with no padding."""
-    train, extents = recipe.train, recipe.trained
-    typical = forward_seconds(recipe, extents[(len(extents) - 1) // 2])
+    train, sizes = recipe.train, recipe.trained
+    typical = forward_seconds(recipe, sizes[(len(sizes) - 1) // 2])
     return 3 * typical * train.batch_size * train.steps * members
 
 
 def training_buckets(
     recipe: Recipe, members: int, count: int | None = None, accelerators: int = 0
-) -> tuple[Extent, ...]:
+) -> tuple[InputSize, ...]:
     """The longest length of each bucket, in order."""
-    extents = recipe.trained
+    sizes = recipe.trained
     if count is None:
         # With k buckets, padding costs about 1/k of the training time, and compiling k compiles.
         seconds = training_seconds(recipe, members) / max(1, accelerators * _ACCELERATOR_CORES)
         best = math.sqrt(seconds / compile_seconds(recipe))
         count = max(1, min(int(best), _MOST_TRAINING_BUCKETS))
-    count = min(count, len(extents))
-    return tuple(extents[math.ceil(len(extents) * (k + 1) / count) - 1] for k in range(count))
+    count = min(count, len(sizes))
+    return tuple(sizes[math.ceil(len(sizes) * (k + 1) / count) - 1] for k in range(count))
 
 
 def evaluation_buckets(
-    recipe: Recipe, extents: Sequence[Extent], passes: int
-) -> list[list[Extent]]:
+    recipe: Recipe, sizes: Sequence[InputSize], passes: int
+) -> list[list[InputSize]]:
     """Groups of lengths, given how many forward passes are made at each length."""
     if not recipe.pads:
-        return [[extent] for extent in extents]
-    groups: list[list[Extent]] = []
+        return [[size] for size in sizes]
+    groups: list[list[InputSize]] = []
     padded, wasted, worth_compiling = math.inf, 0.0, compile_seconds(recipe) / 2
-    for length in sorted(extents, reverse=True):
+    for length in sorted(sizes, reverse=True):
         seconds = forward_seconds(recipe, length)
         wasted += passes * (padded - seconds)
         if wasted > worth_compiling and seconds < _NEAR * padded:

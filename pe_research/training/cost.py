@@ -11,7 +11,7 @@ from pe_research.training.buckets import (
     training_buckets,
 )
 from pe_research.training.fitting import length_for, parts_to_fit
-from pe_research.training.recipe import Extent, Recipe
+from pe_research.training.recipe import InputSize, Recipe
 from pe_research.training.settings import EvalSettings
 
 
@@ -54,9 +54,11 @@ def unit_cost(
     for number, (tested, times, splits) in enumerate(tests):
         passes = members * evaluation.examples * splits
         for group in evaluation_buckets(tested, recipe.tested(evaluation), passes):
-            cases = [(way, n) for n in group for way in recipe.ways(n, evaluation)]
-            readings = sum(recipe.readings(way, n, evaluation) for way, n in cases)
-            scoring += times * members * splits * readings * _seconds(tested, group[-1])
+            cases = [
+                (eval_mode, n) for n in group for eval_mode in recipe.eval_modes(n, evaluation)
+            ]
+            count = sum(recipe.forward_passes(eval_mode, n, evaluation) for eval_mode, n in cases)
+            scoring += times * members * splits * count * _seconds(tested, group[-1])
             programs.add((number, group[-1]))
             scores += times * splits * len(cases)
     for number, each in enumerate(extended):
@@ -68,11 +70,11 @@ def unit_cost(
     return Cost(compiling, training, scoring, frozenset(buckets), frozenset(programs), scores)
 
 
-def _seconds(recipe: Recipe, extent: Extent) -> float:
+def _seconds(recipe: Recipe, size: InputSize) -> float:
     """Of one example, which an ensemble reads once for each of its members."""
     ensemble = ensemble_in(recipe.encoding)
     runs = len(next(iter(ensemble.members(recipe.model.dims).values()))) if ensemble else 1
-    return runs * forward_seconds(recipe, extent)
+    return runs * forward_seconds(recipe, size)
 
 
 def unit_seconds(

@@ -1,6 +1,5 @@
-"""Batches, generated on the device from (seed, step, example number)."""
+"""What batches of every modality share: their axes, their keys and their lengths."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -10,8 +9,6 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.core import Example, derive, make_key
-from pe_research.tasks import Task
-from pe_research.training.recipe import Recipe
 from pe_research.training.settings import TrainSettings
 
 _STEPS_AT_ONCE = 4096
@@ -36,45 +33,6 @@ def per_example(varying: Any = 0, shared: Any = None) -> Example:
         answer_start=shared,
         length=shared,
     )
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """Examples laid out for a model, padded to the size that the length `capacity` needs."""
-
-    task: Task
-    capacity: int
-    batch_size: int
-    separators: int
-    blank: int
-
-    @classmethod
-    def of(cls, recipe: Recipe, capacity: int, batch_size: int) -> "Source":
-        return cls(recipe.task, capacity, batch_size, recipe.model.separators, recipe.model.blank)
-
-    def example(self, key: PRNGKeyArray, n: Int[Array, ""]) -> Example:
-        task = self.task
-        prompt, answer, scored, trained, given = task.problem(key, n, self.capacity)
-        index = jnp.arange(task.prompt_length(self.capacity) + self.separators + len(answer))
-        start = task.prompt_length(n) + self.separators
-        length = start + task.answer_length(n)
-        is_answer = (index >= start) & (index < length)
-        tokens = jnp.where(index < task.prompt_length(n), prompt[index], self.blank)
-        return Example(
-            tokens=jnp.where(is_answer, answer[index - start], tokens),
-            coords=index[:, None].astype(jnp.float32),
-            scored=is_answer & scored[index - start],
-            untrained=~trained[index - start],
-            given=is_answer & given[index - start],
-            tags=task.tags(prompt, n, index, start) | task.drawn_tags(key, n, self.capacity),
-            answer_start=start,
-            length=length,
-        )
-
-    def batch(self, key: PRNGKeyArray, n: Int[Array, ""], first: Array | int = 0) -> Example:
-        """Examples number `first` and up of the stream that `key` names."""
-        keys = example_keys(derive(key, "data"), first + jnp.arange(self.batch_size))
-        return jax.vmap(self.example, (0, None), per_example())(keys, n)
 
 
 def example_keys(key: PRNGKeyArray, numbers: Int[Array, "B"]) -> PRNGKeyArray:
@@ -122,3 +80,8 @@ def lengths_between(train: TrainSettings, start: int, stop: int) -> Int[np.ndarr
 @functools.partial(jax.jit, static_argnums=0)
 def _lengths_from(train: TrainSettings, first: int) -> Int[Array, "S"]:
     return jax.vmap(functools.partial(length_at, train))(first + jnp.arange(_STEPS_AT_ONCE))
+
+
+def some(batch: Example, numbers: Any) -> Example:
+    """The examples of a batch that `numbers` indexes."""
+    return jax.tree.map(jax.tree.map, per_example(lambda a: a[numbers], lambda a: a), batch)

@@ -17,7 +17,7 @@ USABLE_SHARE = 0.7
 
 
 @dataclasses.dataclass(frozen=True)
-class Room:
+class DeviceBudget:
     """What a population may take up."""
 
     memory: float  # Bytes on each device.
@@ -36,16 +36,16 @@ class Placement:
     together: int = 1  # Parts of `size` members that are on the devices at a time.
 
     @classmethod
-    def of(cls, members: int, batch_size: int, room: Room) -> "Placement":
+    def of(cls, members: int, batch_size: int, budget: DeviceBudget) -> "Placement":
         """Members go on separate devices. Only if there are too few is the batch split too."""
-        devices = room.devices or jax.local_devices()
-        if room.cores:
+        devices = budget.devices or jax.local_devices()
+        if budget.cores:
             mesh = Mesh(np.array([devices[:1]]), ("run", "batch"))
             return cls(
                 1,
                 mesh,
-                cores=max(1, room.cores // members),
-                together=min(members, room.members or members),
+                cores=max(1, budget.cores // members),
+                together=min(members, budget.members or members),
             )
         runs = len(devices) if members >= len(devices) else math.gcd(members, len(devices))
         splits = math.gcd(len(devices) // runs, batch_size)
@@ -90,12 +90,14 @@ class Placement:
 class Program:
     """A compiled function of one part."""
 
-    def __init__(self, compiled: jax.stages.Compiled, placement: Placement, room: Room) -> None:
+    def __init__(
+        self, compiled: jax.stages.Compiled, placement: Placement, budget: DeviceBudget
+    ) -> None:
         self.compiled, self.placement = compiled, placement
         usage = compiled.memory_analysis()
         self.bytes_needed = usage.temp_size_in_bytes + usage.argument_size_in_bytes if usage else 0
-        fitting = room.memory / max(1, self.bytes_needed)
-        self._threads = max(1, int(min(room.cores, placement.together, fitting)))
+        fitting = budget.memory / max(1, self.bytes_needed)
+        self._threads = max(1, int(min(budget.cores, placement.together, fitting)))
 
     def map(self, *arguments: Iterable[Any]) -> list[Any]:
         """Like the builtin. An accelerator's results come at once, before they are computed."""
@@ -145,18 +147,18 @@ def fit(
     compile_for: Callable[[Placement], jax.stages.Compiled],
     members: int,
     batch_size: int,
-    room: Room,
+    budget: DeviceBudget,
 ) -> Program:
     """The program for the fewest passes that stay within `room`."""
-    if room.cores:
-        placement = Placement.of(members, batch_size, room)
-        return Program(compile_for(placement), placement, room)
-    at_once = room.members or members
+    if budget.cores:
+        placement = Placement.of(members, batch_size, budget)
+        return Program(compile_for(placement), placement, budget)
+    at_once = budget.members or members
     while True:
         at_once = math.ceil(members / math.ceil(members / at_once))  # Passes of even size.
-        placement = Placement.of(at_once, batch_size, room)
+        placement = Placement.of(at_once, batch_size, budget)
         try:
-            program = Program(compile_for(placement), placement, room)
+            program = Program(compile_for(placement), placement, budget)
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler gives no figures for a program that exceeds the chip: it refuses.
             if at_once == 1 or not is_out_of_memory(error):
@@ -164,6 +166,6 @@ def fit(
             at_once = math.ceil(at_once / 2)
             continue
         needed = program.bytes_needed
-        if needed <= room.memory or at_once == 1:
+        if needed <= budget.memory or at_once == 1:
             return program
-        at_once = max(1, min(at_once - 1, int(placement.size * room.memory / needed)))
+        at_once = max(1, min(at_once - 1, int(placement.size * budget.memory / needed)))

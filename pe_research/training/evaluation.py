@@ -1,40 +1,30 @@
-"""Scores a population at each length or resolution, on examples that are the same for every run."""
+"""Evaluates a population at each length or resolution, on the same examples for every run."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Example, derive
 from pe_research.models import Model, Weights
-from pe_research.models.answering import answer_of
 from pe_research.training.data import chosen, example_keys, per_example
-from pe_research.training.devices import Placement, Program, Room, fit, over_members
-from pe_research.training.feeds import SPLITS, Place, scoring_feed, stream_key
+from pe_research.training.devices import DeviceBudget, Placement, Program, fit, over_members
+from pe_research.training.feeds import Feed, Place, stream_key
 from pe_research.training.microbatches import mapped
-from pe_research.training.recipe import Extent, Recipe
-from pe_research.training.settings import EvalSettings, Split
-from pe_research.training.tactics import ROWS_IN_CACHE, Tactics
+from pe_research.training.recipe import Case, InputSize, Recipe, Score
+from pe_research.training.settings import EvalSettings
+from pe_research.training.step_options import ROWS_IN_CACHE, StepOptions
 
 # Logits that one member holds at a time: 64 MB in float32.
 _LOGITS_PER_BLOCK = 2**24
 
 
-class Score(NamedTuple):
-    split: Split
-    extent: Extent
-    metrics: dict[str, Float[np.ndarray, "P"]]
-    position: int | None = None  # If it is the score of some positions only.
-
-
 def evaluation_model(
-    recipe: Recipe, settings: EvalSettings, bucket: Extent, examples: int
+    recipe: Recipe, settings: EvalSettings, bucket: InputSize, examples: int
 ) -> Model:
     """The model for `examples` at a time."""
     model = recipe.model_settings
@@ -46,117 +36,90 @@ def evaluation_model(
     )
 
 
-def for_each_example(
+def score_batch(
     recipe: Recipe,
     settings: EvalSettings,
-    bucket: Extent,
-    size: int,
-    judge: Callable[[Model, Weights, Example, Context], Array],
+    bucket: InputSize,
+    options: StepOptions,
     weights: Weights,
     batch: Example,
     place: Place,
 ) -> Float[Array, "B ..."]:
-    """What `judge` gives for each example of a test batch, with `size` examples at a time."""
-    model = evaluation_model(recipe, settings, bucket, size)
+    """`Recipe.measure` of each example of a test batch."""
+    at_once = options.scoring_micro_batch(recipe, bucket, len(batch.tokens))
+    model = evaluation_model(recipe, settings, bucket, at_once)
     batch_key = derive(stream_key(place), "model", place[3])
 
     def one(weights: Weights, example: Example, example_key: PRNGKeyArray) -> Array:
         keys = {"key": batch_key, "example_key": example_key}
         ctx = Context.of(example, model.dims, random_positions=settings.random_positions, **keys)
-        return judge(model, weights, example, ctx)
+        return recipe.measure(recipe.answer_slots(bucket), at_once, model, weights, example, ctx)
 
     def some(weights: Weights, numbers: Int[Array, "b"]) -> Array:
         keys = example_keys(derive(stream_key(place), "example"), place[3] + numbers)
         return jax.vmap(one, (None, per_example(), 0))(weights, chosen(batch, numbers), keys)
 
-    return mapped(some, weights, len(batch.tokens), size)
-
-
-def score_batch(
-    recipe: Recipe,
-    settings: EvalSettings,
-    bucket: Extent,
-    tactics: Tactics,
-    weights: Weights,
-    batch: Example,
-    place: Place,
-) -> Float[Array, "B 4"]:
-    """For each example: tokens right, tokens scored, whether all are right, and the loss."""
-    slots = recipe.answer_slots(bucket)
-
-    def judge(model: Model, weights: Weights, example: Example, ctx: Context) -> Float[Array, "4"]:
-        targets, _, scored = answer_of(example, slots)
-        logits, answer = model.predict(weights, example, ctx, slots)
-        right = jnp.sum(scored & (answer == targets))
-        loss = model.judge(logits, example)[0]
-        return jnp.array([right, scored.sum(), right == scored.sum(), loss])
-
-    size = len(batch.tokens)
-    if recipe.model_settings.kind != "decoder":  # Generating reads one token of each at a time.
-        size = tactics.scoring_micro_batch(recipe, bucket, size)
-    return for_each_example(recipe, settings, bucket, size, judge, weights, batch, place)
+    return mapped(some, weights, len(batch.tokens), at_once)
 
 
 class Evaluator:
     """Keeps a program for each bucket, for use at one step after another."""
 
-    score_batch: Callable[..., Array] = staticmethod(score_batch)
-
-    def __init__(self, recipe: Recipe, settings: EvalSettings, room: Room) -> None:
-        self.recipe, self.settings, self._room = recipe, settings, room
-        self._programs: dict[Extent, Program] = {}
+    def __init__(self, recipe: Recipe, settings: EvalSettings, budget: DeviceBudget) -> None:
+        self.recipe, self.settings, self._budget = recipe, settings, budget
+        self._programs: dict[InputSize, Program] = {}
 
     def score(
         self,
         weights: Weights,
-        extents: Sequence[Extent],
-        report: Callable[[Extent], None] = lambda _: None,
-        way: str = "resize",
+        sizes: Sequence[InputSize],
+        report: Callable[[InputSize], None] = lambda _: None,
+        eval_mode: str | None = None,
     ) -> list[Score]:
-        """Scores stacked weights at some lengths, padded to the longest, or at one resolution."""
-        settings, bucket = self.settings, max(extents)
-        program, size = self.program(weights, bucket), self.recipe.scoring_batch(bucket, settings)
-        feed = scoring_feed(self.recipe, bucket, way, size, program.placement)
+        """Scores stacked weights, by default in the first mode. Padded sizes share a program."""
+        buckets = [sizes] if self.recipe.pads else [[size] for size in sizes]
+        return [s for bucket in buckets for s in self._score(weights, bucket, report, eval_mode)]
 
-        def sums(parts: list[Weights], split: Split, extent: Extent) -> Float[np.ndarray, "_ P 4"]:
-            # Every resolution shows the same images.
-            length = extent if self.recipe.axis == "length" else 0
-            places = [
-                np.array([settings.seed, SPLITS.index(split), length, first], np.int32)
-                for first in range(0, settings.examples, size)
-            ]
-            batches = [program.map(parts, repeat(feed.make(at)), repeat(at)) for at in places]
-            report(extent)
-            return np.concatenate(batches, 2)[:, :, : settings.examples].sum(2, dtype=np.float64)
+    def _score(
+        self,
+        weights: Weights,
+        sizes: Sequence[InputSize],
+        report: Callable[[InputSize], None],
+        eval_mode: str | None,
+    ) -> list[Score]:
+        recipe, settings, bucket = self.recipe, self.settings, max(sizes)
+        program = self.program(weights, bucket)
+        feed = self.feed(bucket, program.placement, eval_mode)
+        eval_mode = eval_mode or recipe.eval_modes(bucket, settings)[0]
 
-        cases = [(split, extent) for extent in extents for split in settings.splits]
-        totals = program.placement.collect(
-            lambda parts: np.stack([sums(parts, *case) for case in cases], 2), weights
+        def totals(parts: list[Weights], case: Case) -> Float[np.ndarray, "parts P ..."]:
+            def measure(batch: Example, place: Place) -> Float[np.ndarray, "P B ..."]:
+                report(case.size)
+                return np.concatenate(program.map(parts, repeat(batch), repeat(place)))
+
+            return np.stack(np.split(recipe.totals(case, settings, feed, measure), len(parts)))
+
+        cases = [Case(split, size, eval_mode) for size in sizes for split in settings.splits]
+        found = program.placement.collect(
+            lambda parts: np.stack([totals(parts, case) for case in cases], 2), weights
         )
-        return [Score(*case, self._metrics(totals[:, n])) for n, case in enumerate(cases)]
+        return [s for n, c in enumerate(cases) for s in recipe.scores(c, settings, found[:, n])]
 
-    def program(self, weights: Weights, bucket: Extent) -> Program:
-        size, place = self.recipe.scoring_batch(bucket, self.settings), np.zeros(4, np.int32)
+    def feed(self, bucket: InputSize, placement: Placement, eval_mode: str | None = None) -> Feed:
+        recipe, settings = self.recipe, self.settings
+        eval_mode = eval_mode or recipe.eval_modes(bucket, settings)[0]
+        count = recipe.scoring_batch(bucket, settings)
+        return recipe.scoring_feed(bucket, eval_mode, count, placement)
 
+    def program(self, weights: Weights, bucket: InputSize) -> Program:
         def compile_for(placement: Placement) -> jax.stages.Compiled:
-            known = self.recipe, self.settings, bucket, Tactics.of(placement)
-            score = over_members(functools.partial(self.score_batch, *known), (0, None, None))
-            batch = self._batch_shapes(bucket, size, placement)
+            known = self.recipe, self.settings, bucket, StepOptions.of(placement)
+            score = over_members(functools.partial(score_batch, *known), (0, None, None))
+            batch, place = self.feed(bucket, placement).shapes, np.zeros(4, np.int32)
             return jax.jit(score).lower(placement.abstract(weights), batch, place).compile()
 
         if bucket not in self._programs:
             members = len(jax.tree.leaves(weights)[0])
-            self._programs[bucket] = fit(compile_for, members, size, self._room)
+            count = self.recipe.scoring_batch(bucket, self.settings)
+            self._programs[bucket] = fit(compile_for, members, count, self._budget)
         return self._programs[bucket]
-
-    def _batch_shapes(self, bucket: Extent, size: int, placement: Placement) -> Any:
-        return scoring_feed(self.recipe, bucket, "resize", size, placement).shapes
-
-    def _metrics(self, totals: Float[np.ndarray, "P 4"]) -> dict[str, Float[np.ndarray, "P"]]:
-        right, scored, exact, loss = totals.T
-        examples = self.settings.examples
-        return {
-            "accuracy": right / scored,
-            "exact_match": exact / examples,
-            "loss": loss / examples,
-        }

@@ -17,13 +17,10 @@ from pe_research.core.composition import compose, params_of
 from pe_research.core.extension import Fitted
 from pe_research.models import Weights
 from pe_research.models.ensemble import with_shared
-from pe_research.tasks import TextTask
-from pe_research.training.data import Source, example_keys
+from pe_research.training.data import example_keys, some
 from pe_research.training.evaluation import evaluation_model
-from pe_research.training.recipe import Recipe
+from pe_research.training.recipe import HEAD_BLOCK, Recipe
 from pe_research.training.settings import EvalSettings
-from pe_research.training.text import text_example
-from pe_research.training.text_evaluation import HEAD_BLOCK
 from pe_research.training.transfer import carried_over
 
 _TOKENS_AT_ONCE = 4096
@@ -51,11 +48,9 @@ def length_for(recipe: Recipe, factor: float) -> int:
 
 
 def check_fit(recipe: Recipe, part: Fitted) -> None:
-    length, task = length_for(recipe, part.factor), recipe.task
+    length = length_for(recipe, part.factor)
     try:
-        recipe.check_up_to(length)
-        if isinstance(task, TextTask) and (count := len(task.tokens("validation"))) < length:
-            raise UsageError(f"{task.spec} has only {count:,} validation tokens.")
+        recipe.check_size(length)
     except UsageError as error:
         raise UsageError(f"{part.name} is fitted at length {length:,}. {error}") from None
 
@@ -125,6 +120,7 @@ class _Examples:
         most = max(tokens // recipe.tokens(length), 1)
         self._at_once = next(size for size in range(most, 0, -1) if part.examples % size == 0)
         self.model = evaluation_model(recipe, EvalSettings(), length, self._at_once)
+        self._batch = functools.lru_cache(1)(self._draw)
         self.loss = self._program(self._loss)
         self.gradient = self._program(jax.grad(self._loss))
         self.attention = self._program(self._attention)
@@ -132,41 +128,31 @@ class _Examples:
 
     def _program(self, measure: Callable[..., Any]) -> Callable[[Params, Weights, int], Any]:
         @jax.jit
-        def mean(params: Params, weights: Weights, batch: Array, windows: Array | None) -> Any:
-            key = make_key(0, "fitting", "validation", self.length, batch)
-            each = jax.lax.map(
-                lambda drawn: measure(params, weights, *self._example(*drawn)),
-                (example_keys(key, jnp.arange(self.part.examples)), windows),
-                batch_size=self._at_once,
-            )
+        def mean(params: Params, weights: Weights, batch: Example, keys: PRNGKeyArray) -> Any:
+            def one(number: Int[Array, ""]) -> Any:
+                example = some(batch, number)
+                own = {name: derive(keys[number], name) for name in ("key", "example_key")}
+                ctx = Context.of(
+                    example, self.model.dims, random_positions=self._random_positions, **own
+                )
+                return measure(params, weights, example, ctx)
+
+            each = jax.lax.map(one, jnp.arange(self.part.examples), batch_size=self._at_once)
             return jax.tree.map(lambda values: values.mean(0), each)
 
-        return lambda params, weights, batch: mean(params, weights, batch, self._windows(batch))
+        return lambda params, weights, number: mean(params, weights, *self._batch(number))
 
-    def _windows(self, batch: int) -> Int[np.ndarray, "B n"] | None:
-        if not isinstance(self.recipe.task, TextTask):
-            return None
-        stream, random = self.recipe.task.tokens("validation"), np.random.default_rng(batch)
-        starts = random.integers(len(stream) - self.length + 1, size=self.part.examples)
-        return np.asarray(stream[starts[:, None] + np.arange(self.length)], np.int32)
-
-    def _example(self, key: PRNGKeyArray, window: Any) -> tuple[Example, Context]:
-        if isinstance(self.recipe.task, TextTask):
-            example = text_example(self.recipe.task, self.model.blank, window)
-        else:
-            source = Source.of(self.recipe, self.length, 1)
-            example = source.example(derive(key, "data"), jnp.asarray(self.length))
-        keys = {name: derive(key, name) for name in ("key", "example_key")}
-        return example, Context.of(
-            example, self.model.dims, random_positions=self._random_positions, **keys
-        )
+    def _draw(self, number: int) -> tuple[Example, PRNGKeyArray]:
+        key = make_key(0, "fitting", "validation", self.length, number)
+        keys = example_keys(key, jnp.arange(self.part.examples))
+        return self.recipe.fitting_batch(self.length, keys, number), keys
 
     def _loss(
         self, params: Params, weights: Weights, example: Example, ctx: Context
     ) -> Float[Array, ""]:
         slots = self.recipe.answer_slots(self.length)
         logits = self.model.logits(with_shared(weights, self.part, params), example, ctx, slots)
-        return self.model.judge(logits, example)[0]
+        return self.model.loss_and_counts(logits, example)[0]
 
     def _attention(
         self, params: Params, weights: Weights, example: Example, ctx: Context

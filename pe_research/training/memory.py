@@ -11,13 +11,11 @@ from pe_research.core import Dims, Encoding, Example, make_key
 from pe_research.core.composition import compose
 from pe_research.models import ModelSettings, build_model
 from pe_research.training.data import per_example
-from pe_research.training.devices import Placement, Room
+from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.evaluation import evaluation_model
-from pe_research.training.feeds import training_feed
-from pe_research.training.recipe import Recipe
+from pe_research.training.recipe import HEAD_BLOCK, Recipe
 from pe_research.training.settings import EvalSettings
 from pe_research.training.step import batch_loss
-from pe_research.training.text_evaluation import HEAD_BLOCK
 
 _FLOAT = 4
 
@@ -54,11 +52,11 @@ def scoring_bytes(recipe: Recipe, settings: EvalSettings) -> float:
 
 def traced_training_bytes(recipe: Recipe) -> int:
     """Like `training_bytes`, but sees what the encoding keeps for the backward pass. Slow."""
-    extent = recipe.trained[-1]
+    size = recipe.trained[-1]
 
     def kept(batch: Example) -> Any:
         key, step = make_key(0), jnp.int32(0)
-        loss = functools.partial(batch_loss, recipe, extent, batch=batch, key=key, step=step)
+        loss = functools.partial(batch_loss, recipe, size, batch=batch, key=key, step=step)
         return jax.vjp(loss, recipe.model.init(key), has_aux=True)[1]
 
     return 4 * weight_bytes(recipe) + _bytes(jax.eval_shape(kept, batch_shapes(recipe)))
@@ -66,7 +64,9 @@ def traced_training_bytes(recipe: Recipe) -> int:
 
 def batch_shapes(recipe: Recipe) -> Example:
     """Of one member's batch for one training step."""
-    chunk = training_feed(recipe, Placement.of(1, recipe.train.batch_size, Room(math.inf))).shapes
+    chunk = recipe.training_feed(
+        Placement.of(1, recipe.train.batch_size, DeviceBudget(math.inf))
+    ).shapes
     first = per_example(lambda a: a[0, 0], lambda a: a[0])
     return jax.eval_shape(lambda chunk: jax.tree.map(jax.tree.map, first, chunk), chunk)
 

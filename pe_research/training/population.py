@@ -14,12 +14,12 @@ from jaxtyping import Array, Float, Int
 
 from pe_research.core import Example
 from pe_research.training.data import lengths_between, per_example
-from pe_research.training.devices import Placement, Program, Room, fit, gather, over_members
-from pe_research.training.feeds import CHUNK_STEPS, training_feed
-from pe_research.training.recipe import Extent, Recipe
+from pe_research.training.devices import DeviceBudget, Placement, Program, fit, gather, over_members
+from pe_research.training.feeds import CHUNK_STEPS
+from pe_research.training.recipe import InputSize, Recipe
 from pe_research.training.settings import Member
 from pe_research.training.step import Metrics, State, initial_state, train_step
-from pe_research.training.tactics import Tactics
+from pe_research.training.step_options import StepOptions
 
 # The host runs ahead of the devices by about this long, so that they never wait for it.
 _AHEAD_SECONDS = 2.0
@@ -29,8 +29,8 @@ _ROUND_SECONDS = 8.0
 
 def train_members(
     recipe: Recipe,
-    bucket: Extent,
-    tactics: Tactics,
+    bucket: InputSize,
+    options: StepOptions,
     state: State,
     members: Member,
     chunk: Example,
@@ -38,7 +38,7 @@ def train_members(
 ) -> tuple[State, Float[Array, "P 2"]]:
     """Makes step `at[0]`, on batch `at[1]` of a chunk. Gives each member's `Metrics`."""
     batches = jax.tree.map(lambda a: a[at[1]], chunk)
-    step = functools.partial(train_step, recipe, bucket, tactics)
+    step = functools.partial(train_step, recipe, bucket, options)
     state, metrics = over_members(step, (0, 0, per_example(), None))(state, members, batches, at[0])
     return state, jnp.stack(metrics, axis=-1)
 
@@ -47,12 +47,12 @@ class Population:
     """Holds the compiled programs. State goes in and out as NumPy, with all members stacked."""
 
     def __init__(
-        self, recipe: Recipe, members: Member, buckets: tuple[Extent, ...], room: Room
+        self, recipe: Recipe, members: Member, buckets: tuple[InputSize, ...], budget: DeviceBudget
     ) -> None:
         self._recipe, self._members, self._buckets = recipe, members, buckets
-        self.room = room
+        self.budget = budget
         self._init = jax.jit(functools.partial(initial_state, recipe))
-        self._programs: dict[Extent, Program] = {}
+        self._programs: dict[InputSize, Program] = {}
 
     def initial_state(self) -> State:
         # One member at a time, so that the size of the population cannot change a bit.
@@ -66,35 +66,38 @@ class Population:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, *a.shape), a.dtype), one)
 
     def traced(
-        self, placement: Placement, bucket: Extent | None = None, tactics: Tactics | None = None
+        self,
+        placement: Placement,
+        bucket: InputSize | None = None,
+        options: StepOptions | None = None,
     ) -> jax.stages.Traced:
         """A bucket's program, or the longest's, not yet lowered for any platform."""
         state, members = placement.abstract((self.shapes, self._members))
-        bucket, tactics = bucket or self._buckets[-1], tactics or Tactics.of(placement)
+        bucket, options = bucket or self._buckets[-1], options or StepOptions.of(placement)
         program = jax.jit(
-            functools.partial(train_members, self._recipe, bucket, tactics),
+            functools.partial(train_members, self._recipe, bucket, options),
             out_shardings=placement.sharding("run"),
             donate_argnums=0,
         )
-        chunk = training_feed(self._recipe, placement).shapes
+        chunk = self._recipe.training_feed(placement).shapes
         return program.trace(state, members, chunk, np.zeros(2, np.int32))
 
     @functools.cached_property
     def placement(self) -> Placement:
         """On a device, the longest bucket's memory decides how many members go at once."""
-        sizes = len(self._members.seed), self._recipe.train.batch_size, self.room
-        if self.room.cores:
+        sizes = len(self._members.seed), self._recipe.train.batch_size, self.budget
+        if self.budget.cores:
             return Placement.of(*sizes)
         longest = fit(lambda placement: self.traced(placement).lower().compile(), *sizes)
         self._programs[self._buckets[-1]] = longest
         return longest.placement
 
-    def program(self, bucket: Extent | None = None) -> Program:
+    def program(self, bucket: InputSize | None = None) -> Program:
         """Compiled when it is first needed, so that training starts before all are ready."""
         placement, bucket = self.placement, bucket or self._buckets[-1]
         if bucket not in self._programs:
             compiled = self.traced(placement, bucket).lower().compile()
-            self._programs[bucket] = Program(compiled, placement, self.room)
+            self._programs[bucket] = Program(compiled, placement, self.budget)
         return self._programs[bucket]
 
     def train(
@@ -123,7 +126,7 @@ class Population:
     def _round(
         self,
         state: State,
-        steps: list[tuple[int, Extent]],
+        steps: list[tuple[int, InputSize]],
         report: Callable[[int], None],
         interrupted: Callable[[], bool],
     ) -> tuple[State, Float[np.ndarray, "P S 2"]]:
@@ -144,11 +147,11 @@ class Population:
     def _pass(
         self,
         parts: list[tuple[State, Member]],
-        steps: list[tuple[int, Extent]],
+        steps: list[tuple[int, InputSize]],
         report_step: Callable[[], None],
         should_stop: Callable[[], bool],
     ) -> list[tuple[State, Float[np.ndarray, "p S 2"]]]:
-        feed = training_feed(self._recipe, self.placement)
+        feed = self._recipe.training_feed(self.placement)
         states, members = zip(*parts, strict=True)
         queue = _Queue(report_step)
         for number, (step, bucket) in enumerate(steps):

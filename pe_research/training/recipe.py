@@ -1,90 +1,248 @@
-"""What the members of a population have in common, and whether it can be trained."""
+"""What the members of a population have in common. Each file in modalities/ has a subclass."""
 
+import abc
 import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from pe_research.core import Encoding, Setup, UsageError
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from pe_research.core import Context, Encoding, Example, Setup, UsageError
 from pe_research.core.resolution import Resolution
-from pe_research.models import Model, ModelSettings, build_model
+from pe_research.models import Model, ModelSettings, Weights
+from pe_research.models.answering import answer_of
 from pe_research.models.transformer import LARGE_VOCAB
 from pe_research.tasks import Task
-from pe_research.training.settings import EvalSettings, TrainSettings
+from pe_research.training.devices import Placement
+from pe_research.training.feeds import Feed, Place, place_of
+from pe_research.training.settings import EvalSettings, Split, TrainSettings
 
-Extent = Resolution  # A sequence's nominal length, or an image's resolution.
+InputSize = Resolution  # A sequence's nominal length, or an image's resolution.
+Prompt = str | Sequence[int] | np.ndarray  # What a user hands to a loaded model.
+# Runs `Recipe.measure` on a batch, for each of P members.
+Measure = Callable[[Example, Place], Float[np.ndarray, "P B ..."]]
 
+HEAD_BLOCK = 2**23  # Logits of a large vocabulary that one member holds at a time.
 _MOST = 2**24
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """For generated sequences; images and text have subclasses. `Member` overrides `train`."""
+class Case(NamedTuple):
+    """One point of one curve."""
 
-    axis: ClassVar[str] = "length"  # What an extent is.
-    pads: ClassVar[bool] = True  # Whether one program can serve several extents.
+    split: Split
+    size: InputSize
+    eval_mode: Any
+
+
+class Score(NamedTuple):
+    split: Split
+    size: InputSize
+    metrics: dict[str, Float[np.ndarray, "P"]]
+    position: int | None = None  # If it is the score of some positions only.
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe(abc.ABC):
+    """A task, an encoding, a model and its training. `Member` overrides some of `train`.
+
+    A subclass is a modality, and is used for every task of its `task_type`.
+    """
+
+    task_type: ClassVar[type[Task]]
+    axis: ClassVar[str] = "length"  # What a size is: a length or a resolution.
+    eval_keys: ClassVar[tuple[str, ...]] = ("lengths",)  # Of those that not all modalities use.
+    pads: ClassVar[bool] = False  # Whether one program can serve several sizes.
+    has_start_marker: ClassVar[bool] = False  # Whether slot 0 always holds the same token.
 
     task: Task
     encoding: Encoding
     model_settings: ModelSettings
     train: TrainSettings
     trained_on: Task | None = None  # If `task` is a shifted form of it.
-    # For a fine-tuned model, those of its first training.
+    # For a fine-tuned model, those of its pretraining.
     pretrain_tokens: int | None = None
     pretrain_grid: tuple[int, ...] | None = None
     extended_last: bool = False  # As in `Dims`.
 
-    @functools.cached_property
-    def model(self) -> Model:
-        vocabs = self.task.input_vocab, self.task.output_vocab
-        model = build_model(self.model_settings, self.encoding, *vocabs)
-        tokens = _slots(self.trained_on or self.task, self.train.max_length) + model.separators
-        return dataclasses.replace(
-            model,
-            train_tokens=tokens,
-            pretrain_tokens=self.pretrain_tokens,
-            extended_last=self.extended_last,
-        )
+    if TYPE_CHECKING:  # A modality defines it as a cached property.
+
+        @property
+        def model(self) -> Model: ...
+
+    # Sizes.
 
     @property
-    def trained(self) -> Sequence[Extent]:
-        """The extents that occur in training, from the smallest."""
-        train = self.train
-        shortest = train.max_length if train.curriculum == "fixed" else train.min_length
-        return range(shortest, train.max_length + 1)
+    @abc.abstractmethod
+    def trained(self) -> Sequence[InputSize]:
+        """The sizes that occur in training, from the smallest."""
+
+    @abc.abstractmethod
+    def tokens(self, size: InputSize) -> int:
+        """The slots that an example of this size fills."""
+
+    @abc.abstractmethod
+    def answer_slots(self, size: InputSize) -> int: ...
+
+    @abc.abstractmethod
+    def default_sizes(self, settings: EvalSettings, multiple: int) -> list[Any]:
+        """Where to test if the config does not say. `multiple` suits every run of the sweep."""
+
+    @property
+    def size_multiple(self) -> int:
+        """What must divide every size."""
+        return 1
+
+    def tested(self, settings: EvalSettings) -> Sequence[InputSize]:
+        return getattr(settings, self.eval_keys[0]) or ()
+
+    def shifted(self, value: float) -> "Recipe":
+        return dataclasses.replace(self, task=self.task.shifted(value), trained_on=self.task)
+
+    # Refusals, on the host.
+
+    @abc.abstractmethod
+    def check_size(self, size: InputSize) -> None:
+        """Raises `UsageError` unless the task and the encoding can take this size."""
+
+    def check(self, settings: EvalSettings) -> None:
+        """Raises `UsageError` unless the model can be trained, and evaluated as `settings` ask."""
+        for size in (self.trained[-1], *self.tested(settings)):
+            self.check_size(size)
+
+    def notes(self, settings: EvalSettings) -> set[str]:
+        """What a user should hear if it holds for every run of a sweep."""
+        return set()
+
+    def require_few(self, count: int, what: str) -> None:
+        if count > _MOST:
+            raise UsageError(f"{self.task.spec} has {count:,} {what}, over the limit of {_MOST:,}.")
+
+    def check_encoding(self, setup: Setup, situation: str) -> None:
+        try:
+            self.encoding.check(dataclasses.replace(setup, steps=self.train.steps))
+        except UsageError as error:
+            raise UsageError(f"{error} (Encoding {self.encoding.spec}; {situation}.)") from None
+
+    # Batches.
+
+    @abc.abstractmethod
+    def training_feed(self, placement: Placement) -> Feed:
+        """`make(seeds, first, stop)` gives a chunk of batches for each seed."""
+
+    @abc.abstractmethod
+    def scoring_feed(
+        self, size: InputSize, eval_mode: Any, batch_size: int, placement: Placement
+    ) -> Feed:
+        """`make(place)` gives a batch. Its shapes are the same in every mode."""
+
+    @abc.abstractmethod
+    def validation_batch(self, size: InputSize, count: int) -> Example:
+        """`count` validation examples with no padding, or all that there are."""
+
+    def fitting_batch(self, size: InputSize, keys: PRNGKeyArray, number: int) -> Example:
+        """Validation examples for batch `number` of an extension's fit, one for each key."""
+        return self.validation_batch(size, len(keys))
+
+    def probe_batch(self, size: InputSize) -> Example:
+        """One example by which to tell whether the model's code has changed."""
+        return self.validation_batch(size, 1)
+
+    def shuffled(self, batch: Example) -> Example:
+        """Inputs for `inspect` whose content says nothing about their position."""
+        return batch
+
+    def example_of(self, prompt: Prompt, answer: Sequence[int], blanks: int) -> tuple[Example, int]:
+        """A user's input as an example, and its first blank slot. JAX would clamp a bad index."""
+        raise UsageError(f"A model of {self.task.name} takes no inputs of your own.")
+
+    def retagged(self, ids: Int[Array, "T"], tags: dict[str, Array]) -> dict[str, Array]:
+        """The tags of a sequence that is being sampled, given its tokens so far."""
+        return tags
+
+    def continuation(self, prompt: Prompt, sampled: list[int]) -> str | list[int]:
+        """Sampled tokens, in the form of the prompt."""
+        return sampled
+
+    @property
+    def vocabulary(self) -> list[object]:
+        """What the ids stand for, or their number where the task does not name them."""
+        task = self.task
+        return [task.input_vocab, task.output_vocab, str(getattr(task, "symbols", ""))]
+
+    # Scores.
 
     @property
     def chance(self) -> float:
-        """On long inputs, a guess never matches exactly."""
-        return self.task.chance if self.task.metric == "accuracy" else 0.0
+        return self.task.chance
 
-    def tested(self, settings: EvalSettings) -> Sequence[Extent]:
-        return settings.lengths or ()
-
-    def ways(self, extent: Extent, settings: EvalSettings) -> Sequence[str]:
-        """The ways of scoring at an extent. Each gives a curve of its own."""
+    def eval_modes(self, size: InputSize, settings: EvalSettings) -> Sequence[str]:
+        """How the model is evaluated at a size. Each mode gives a curve of its own."""
         return [self.model.protocol]
 
-    def tests(self, settings: EvalSettings) -> dict[str, list[Extent]]:
-        """The extents that are scored in each way."""
-        found: dict[str, list[Extent]] = {}
-        for extent in self.tested(settings):
-            for way in self.ways(extent, settings):
-                found.setdefault(way, []).append(extent)
+    def tests(self, settings: EvalSettings) -> dict[str, list[InputSize]]:
+        """The sizes that are evaluated in each mode."""
+        found: dict[str, list[InputSize]] = {}
+        for size in self.tested(settings):
+            for eval_mode in self.eval_modes(size, settings):
+                found.setdefault(eval_mode, []).append(size)
         return found
 
-    def protocol(self, way: str, settings: EvalSettings) -> str:
-        """All that decides a score, given the weights, the split and the extent."""
-        return settings.protocol(way)
+    def protocol(self, eval_mode: Any, settings: EvalSettings) -> str:
+        """All that decides a score, given the weights, the split and the size."""
+        return settings.protocol(eval_mode)
 
-    def examples(self, way: str, settings: EvalSettings) -> int:
+    def examples(self, eval_mode: Any, settings: EvalSettings) -> int:
         """What a score is the mean of."""
         return settings.examples
 
-    def readings(self, way: str, extent: Extent, settings: EvalSettings) -> int:
-        """The forward passes that one member's score takes."""
-        # A decoder goes over an example for the loss, to fill its cache, and to generate.
-        return settings.examples * (3 if self.model_settings.kind == "decoder" else 1)
+    def span(self, settings: EvalSettings) -> int | None:
+        """The tokens that all sizes are scored on, if they share any."""
+        return None
+
+    def scoring_batch(self, size: InputSize, settings: EvalSettings) -> int:
+        """The examples that share one draw of random positions."""
+        return min(settings.batch_size, settings.examples)
+
+    @property
+    def scores_whole_batches(self) -> bool:
+        """True if micro-batches would only slow evaluation, as in generating token by token."""
+        return False
+
+    def measure(
+        self, slots: int, at_once: int, model: Model, weights: Weights, example: Example,
+        ctx: Context,
+    ) -> Float[Array, "..."]:  # fmt: skip
+        """One example's tokens right, tokens scored, whether all are right, and its loss."""
+        targets, _, scored = answer_of(example, slots)
+        logits, answer = model.predict(weights, example, ctx, slots)
+        right = jnp.sum(scored & (answer == targets))
+        loss = model.loss_and_counts(logits, example)[0]
+        return jnp.array([right, scored.sum(), right == scored.sum(), loss])
+
+    def totals(
+        self, case: Case, settings: EvalSettings, feed: Feed, measure: Measure
+    ) -> Float[np.ndarray, "P ..."]:
+        """The sums of `measure` over a case's examples."""
+        length = int(case.size) if self.axis == "length" else 0  # Resolutions share their images.
+        firsts = range(0, settings.examples, self.scoring_batch(case.size, settings))
+        places = [place_of(settings.seed, case.split, length, first) for first in firsts]
+        rows = np.concatenate([measure(feed.make(place), place) for place in places], 1)
+        return rows[:, : settings.examples].sum(1, dtype=np.float64)
+
+    def scores(
+        self, case: Case, settings: EvalSettings, totals: Float[np.ndarray, "P ..."]
+    ) -> list[Score]:
+        right, scored, exact, loss = totals.T
+        metrics = {
+            "accuracy": right / scored,
+            "exact_match": exact / settings.examples,
+            "loss": loss / settings.examples,
+        }
+        return [Score(case.split, case.size, metrics)]
+
+    # Estimates, for buckets, shares and `plan`.
 
     @property
     def large_vocab(self) -> int:
@@ -92,74 +250,35 @@ class Recipe:
         size = self.task.output_vocab
         return size if size > LARGE_VOCAB and not self.model.train_grid else 0
 
-    def scoring_batch(self, extent: Extent, settings: EvalSettings) -> int:
-        """The examples that are scored at a time."""
-        return min(settings.batch_size, settings.examples)
+    def forward_passes(self, eval_mode: Any, size: InputSize, settings: EvalSettings) -> int:
+        """What one member's score takes."""
+        # A decoder goes over an example for the loss, to fill its KV cache, and to generate.
+        return settings.examples * (3 if self.model_settings.kind == "decoder" else 1)
 
-    def last_rows(self, extent: Extent) -> int:
+    def report_size(self, settings: EvalSettings) -> tuple[int, float]:
+        """The sets of figures for the task, and the rows of curves.csv for an average score."""
+        return 1, 3
+
+    def last_rows(self, size: InputSize) -> int:
         """The rows that the last layer computes."""
-        return self.answer_slots(extent)
+        return self.answer_slots(size)
 
-    def tokens(self, extent: Extent) -> int:
-        """The slots that an example of this extent fills."""
-        return _slots(self.task, int(extent)) + self.model.separators
-
-    def answer_slots(self, extent: Extent) -> int:
-        return self.task.answer_length(int(extent))
-
-    def forward_flops(self, extent: Extent) -> float:
+    def forward_flops(self, size: InputSize) -> float:
         """The matrix operations for one example, leaving out the encoding's."""
-        model, tokens = self.model_settings, self.tokens(extent)
+        model, tokens = self.model_settings, self.tokens(size)
         per_token = 2 * model.width * ((4 + 2 * model.mlp_ratio) * model.width + 2 * tokens)
         head = 2 * model.width * self.large_vocab
         return tokens * (model.layers * per_token + head)
 
-    def training_floats(self, extent: Extent) -> float:
+    def training_floats(self, size: InputSize) -> float:
         """One example's activations. The factors are fitted to the CPU compiler's figures."""
-        model, tokens = self.model_settings, self.tokens(extent)
+        model, tokens = self.model_settings, self.tokens(size)
         per_row = (16 + 2 * model.mlp_ratio) * model.width + 3.5 * model.heads * tokens
-        return ((model.layers - 1) * tokens + self.last_rows(extent)) * per_row
+        return ((model.layers - 1) * tokens + self.last_rows(size)) * per_row
 
-    def scoring_floats(self, extent: Extent, queries: int) -> float:
+    def scoring_floats(self, size: InputSize, queries: int) -> float:
         """Likewise, when attention takes `queries` rows at a time."""
         model = self.model_settings
         cached = 4 * model.layers if model.kind == "decoder" else 0
         per_row = (4 + model.mlp_ratio + cached) * model.width + 2 * model.heads * queries
-        return self.tokens(extent) * per_row
-
-    def shifted(self, value: float) -> "Recipe":
-        return dataclasses.replace(self, task=self.task.shifted(value), trained_on=self.task)
-
-    def check(self, settings: EvalSettings) -> None:
-        """Raises `UsageError` unless the model can be trained, and scored as `settings` ask."""
-        longest = max(settings.lengths or ())
-        self.check_up_to(max(longest, self.train.max_length))
-        for value in settings.shifts_of(self.task):
-            self.shifted(value).check_up_to(longest)
-
-    def check_up_to(self, longest: int) -> None:
-        self.task.check(longest)
-        tokens = max(self.tokens(longest), self.model.train_tokens)
-        self._require_few(tokens, f"tokens at length {longest}")
-        self._require_few(self.task.input_vocab, "symbols")
-        self.check_span(
-            tokens, f"{self.task.spec} at length {longest} has {tokens} tokens, its answer included"
-        )
-
-    def check_span(self, tokens: int, situation: str) -> None:
-        setup = Setup(dims=self.model.dims, span=tokens, tags=self.task.tag_names)
-        self._check_encoding(setup, situation)
-
-    def _require_few(self, count: int, what: str) -> None:
-        if count > _MOST:
-            raise UsageError(f"{self.task.spec} has {count:,} {what}, over the limit of {_MOST:,}.")
-
-    def _check_encoding(self, setup: Setup, situation: str) -> None:
-        try:
-            self.encoding.check(dataclasses.replace(setup, steps=self.train.steps))
-        except UsageError as error:
-            raise UsageError(f"{error} (Encoding {self.encoding.spec}; {situation}.)") from None
-
-
-def _slots(task: Task, length: int) -> int:
-    return task.prompt_length(length) + task.answer_length(length)
+        return self.tokens(size) * per_row

@@ -1,6 +1,7 @@
 """The `train` and `eval` sections of a config, and the settings that are traced."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, NamedTuple
@@ -119,18 +120,28 @@ class EvalSettings(Options):
             object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)), reverse=True)))
         for name in ("windows", "extensions"):
             object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)))))
-        for key, way in [("stride", "sliding"), ("last_tokens", "last_tokens")]:
-            if key in self.changed() and way not in self.windows:
-                raise UsageError(f"eval.{key} has no effect. Add {way!r} to eval.windows.")
+        for key, eval_mode in [("stride", "sliding"), ("last_tokens", "last_tokens")]:
+            if key in self.changed() and eval_mode not in self.windows:
+                raise UsageError(f"eval.{key} has no effect. Add {eval_mode!r} to eval.windows.")
 
     def shifts_of(self, task: Task) -> tuple[float, ...]:
         chosen = task.shifts if self.shifts is None else self.shifts
         return tuple(sorted(set(chosen))) if task.shift_axis else ()
 
-    def protocol(self, way: str, unused: Sequence[str] = ()) -> str:
-        """`way`, and the other settings that change a score."""
+    def default_resolutions(self, trained: Resolution, multiple: int) -> list[Resolution]:
+        """Each is rounded up to the next shape with whole patches and the same proportions."""
+        shape = shape_of(trained)
+        steps = max(math.gcd(*shape) // multiple, 1)
+        height, width = (side // steps for side in shape)
+        factors = (0.5, 1, 1.5, 2) if "resize" in self.growth else (1, 1.5, 2)
+        return [f"{height * n}x{width * n}" for n in (math.ceil(f * steps) for f in factors)]
+
+    def protocol(self, eval_mode: str, unused: Sequence[str] = ()) -> str:
+        """`eval_mode`, and the other settings that change a score."""
         hidden = {*_CHOICES, *FOR_TEXT, *unused}
-        return " ".join([way, *(f"{k}={v}" for k, v in self.changed().items() if k not in hidden)])
+        return " ".join(
+            [eval_mode, *(f"{k}={v}" for k, v in self.changed().items() if k not in hidden)]
+        )
 
 
 class Member(NamedTuple):

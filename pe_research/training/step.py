@@ -17,9 +17,9 @@ from pe_research.training.data import chosen, example_keys, per_example, trimmed
 from pe_research.training.frozen import unless_frozen
 from pe_research.training.microbatches import summed_value_and_grad
 from pe_research.training.optimizer import optimizer
-from pe_research.training.recipe import Extent, Recipe
+from pe_research.training.recipe import InputSize, Recipe
 from pe_research.training.settings import Member
-from pe_research.training.tactics import Tactics
+from pe_research.training.step_options import StepOptions
 
 
 class State(NamedTuple):
@@ -42,15 +42,15 @@ def _answer(
     model: Model, weights: Weights, example: Example, slots: int, ctx: Context
 ) -> tuple[Float[Array, ""], Float[Array, "slots classes"]]:
     logits, trained = model.logits(weights, example, ctx, slots), answer_of(example, slots)[1]
-    return model.judge(logits, example)[0], jnp.where(
+    return model.loss_and_counts(logits, example)[0], jnp.where(
         trained[:, None], jax.nn.log_softmax(logits), 0
     )
 
 
 def _share_of_loss(
     recipe: Recipe,
-    bucket: Extent,
-    tactics: Tactics,
+    bucket: InputSize,
+    options: StepOptions,
     batch: Example,
     key: PRNGKeyArray,
     step: Array,
@@ -59,7 +59,7 @@ def _share_of_loss(
 ) -> tuple[Float[Array, ""], tuple[Int[Array, ""], Int[Array, ""]]]:
     """What some examples add to their batch's mean loss, and their tokens right and scored."""
     encoding, slots = recipe.encoding, recipe.answer_slots(bucket)
-    model = tactics.training_model(recipe, bucket)
+    model = options.training_model(recipe, bucket)
     if recipe.train.only:  # With no gradient, frozen weights add nothing to the clipped norm.
         weights = unless_frozen(recipe, weights, jax.lax.stop_gradient(weights))
 
@@ -76,7 +76,7 @@ def _share_of_loss(
         example = encoding.example(example, context(example))
         ctx = context(example)
         logits, final = model.outputs(weights, example, ctx, slots)
-        loss, right, scored = model.judge(logits, example)
+        loss, right, scored = model.loss_and_counts(logits, example)
         for part in parts_of(encoding, Teaching):
             loss = part.training_loss(
                 ctx, functools.partial(_answer, model, weights, example, slots)
@@ -93,35 +93,40 @@ def _share_of_loss(
 
 
 def batch_loss(
-    recipe: Recipe, bucket: Extent, weights: Weights, batch: Example, key: PRNGKeyArray, step: Array
+    recipe: Recipe,
+    bucket: InputSize,
+    weights: Weights,
+    batch: Example,
+    key: PRNGKeyArray,
+    step: Array,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Loss and accuracy on a batch whose length is at most `bucket`."""
-    share = functools.partial(_share_of_loss, recipe, bucket, Tactics(), batch, key, step)
+    share = functools.partial(_share_of_loss, recipe, bucket, StepOptions(), batch, key, step)
     loss, (right, scored) = share(weights, jnp.arange(len(batch.tokens)))
     return loss, right / scored
 
 
 def gradient(
     recipe: Recipe,
-    bucket: Extent,
-    tactics: Tactics,
+    bucket: InputSize,
+    options: StepOptions,
     weights: Weights,
     batch: Example,
     key: PRNGKeyArray,
     step: Array,
 ) -> tuple[Metrics, Weights]:
     """`batch_loss` and its gradient, computed as suits the device."""
-    share = functools.partial(_share_of_loss, recipe, bucket, tactics, batch, key, step)
+    share = functools.partial(_share_of_loss, recipe, bucket, options, batch, key, step)
     count = len(batch.tokens)
-    size = tactics.micro_batch(recipe, bucket, count)
+    size = options.micro_batch(recipe, bucket, count)
     (value, (right, scored)), grads = summed_value_and_grad(share, weights, count, size)
     return Metrics(value, right / scored), grads
 
 
 def train_step(
     recipe: Recipe,
-    bucket: Extent,
-    tactics: Tactics,
+    bucket: InputSize,
+    options: StepOptions,
     state: State,
     member: Member,
     batch: Example,
@@ -129,7 +134,7 @@ def train_step(
 ) -> tuple[State, Metrics]:
     """A member whose loss or weights stop being finite keeps its last good state for good."""
     key = make_key(member.seed, "model", step)
-    metrics, grads = gradient(recipe, bucket, tactics, state.weights, batch, key, step)
+    metrics, grads = gradient(recipe, bucket, options, state.weights, batch, key, step)
     updates, moments = optimizer(recipe, member).update(grads, state.optimizer, state.weights)
     weights = dict(optax.apply_updates(state.weights, updates))
     weights["encoding"] = {n: recipe.encoding.constrain(p) for n, p in weights["encoding"].items()}

@@ -93,22 +93,22 @@ def collectives(program: jax.stages.Compiled) -> list[str]:
 
 def largest_population(population: Population) -> tuple[int, int]:
     """The most members at once within their room: found by compiling, and scaled up from that."""
-    room, placement = population.room, population.placement
-    chips = len(room.devices or ())
+    budget, placement = population.budget, population.placement
+    chips = len(budget.devices or ())
 
     def bytes_with(per_chip: int) -> float:
-        larger = Placement.of(per_chip * chips, 1, room)
+        larger = Placement.of(per_chip * chips, 1, budget)
         try:
-            return Program(population.traced(larger).lower().compile(), larger, room).bytes_needed
+            return Program(population.traced(larger).lower().compile(), larger, budget).bytes_needed
         except jax.errors.JaxRuntimeError as error:
             if is_out_of_memory(error):
                 return math.inf
             raise
 
     needed = population.program().bytes_needed
-    if needed > room.memory:
+    if needed > budget.memory:
         return 0, 0
-    compiled, scaled = most_that_fit(bytes_with, placement.size / chips, needed, room.memory)
+    compiled, scaled = most_that_fit(bytes_with, placement.size / chips, needed, budget.memory)
     return round(compiled * chips), round(scaled * chips)
 
 

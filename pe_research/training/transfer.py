@@ -1,6 +1,5 @@
 """Trained weights in a model with another encoding, length or task."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,45 +9,21 @@ import numpy as np
 from pe_research.core import make_key
 from pe_research.core.caching import digest
 from pe_research.models import Weights
-from pe_research.tasks import ImageTask, Task, TextTask
-from pe_research.tasks.data.files import expanded
-from pe_research.tasks.text.text import Text
 from pe_research.training.recipe import Recipe
 
 
-class Legacy(NamedTuple):
+class PretrainInfo(NamedTuple):
     """What fine-tuning must know of a model beside its settings, though its data has gone."""
 
     vocabulary: str
-    tokens: int  # Of its first training.
+    tokens: int  # Of its pretraining.
     grid: Sequence[int] | None  # That its tables are laid out on.
 
 
-def legacy_of(recipe: Recipe) -> Legacy:
+def pretrain_info(recipe: Recipe) -> PretrainInfo:
     dims = recipe.model.dims
     tokens = dims.pretrain_tokens or dims.train_tokens
-    return Legacy(vocabulary_of(recipe.task), tokens, dims.train_grid)
-
-
-def vocabulary_of(task: Task) -> str:
-    """A digest of what the ids stand for, or of their number where a task does not name them."""
-    facts: list[object] = [task.input_vocab, task.output_vocab, str(getattr(task, "symbols", ""))]
-    if isinstance(task, ImageTask):
-        facts += [task.channels, task.labels]
-    if isinstance(task, TextTask):
-        facts.append(task.token_bytes.tolist())
-        with contextlib.suppress(NotImplementedError):
-            facts.append([task.decode([token]) for token in range(task.boundary)])
-    return digest(facts)
-
-
-def is_split_anew(old: Task, new: Task) -> bool:
-    """Whether both read one corpus, but hold out different shares of it. Opens no data."""
-    if not (isinstance(old, Text) and isinstance(new, Text)):
-        return False
-    sources = {(t.path and expanded(t.path).resolve(), t.tfds, t.field) for t in (old, new)}
-    shares = {(t.validation_share, t.test_share) for t in (old, new)}
-    return len(sources) == 1 and len(shares) == 2
+    return PretrainInfo(digest(recipe.vocabulary), tokens, dims.train_grid)
 
 
 def carried_over(trained: Weights, recipe: Recipe, seeds: Sequence[int]) -> Weights:

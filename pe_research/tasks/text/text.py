@@ -13,7 +13,7 @@ from pe_research.core import UsageError
 from pe_research.core.options import Within
 from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
-from pe_research.tasks.task import Stream
+from pe_research.tasks.task import Stream, Task
 from pe_research.tasks.text.corpus import DEFAULT_SHARE, Corpus
 from pe_research.tasks.text.reading import with_unix_lines
 from pe_research.tasks.text.sources import DEFAULT_FIELD, Files, Prepared, Source, TinyShakespeare
@@ -87,6 +87,13 @@ class Text(TextTask):
         counts = ", ".join(f"{len(t):,} {s}" for s, t in reversed(self._corpus.tokens.items()))
         remarks = " ".join(self._corpus.remarks)
         return f"{self.spec} has {self.input_vocab:,} ids. Tokens: {counts}. {remarks}"
+
+    def splits_anew(self, other: Task) -> bool:
+        if not isinstance(other, Text):
+            return False
+        corpora = {(t.path and expanded(t.path).resolve(), t.tfds, t.field) for t in (self, other)}
+        shares = {(t.validation_share, t.test_share) for t in (self, other)}
+        return len(corpora) == 1 and len(shares) == 2
 
     def tokens(self, stream: Stream) -> Int[np.ndarray, "N"]:
         return self._corpus.tokens[stream]

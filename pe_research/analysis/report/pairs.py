@@ -1,0 +1,46 @@
+"""The paired differences, laid out for the page's reader to pick two encodings."""
+
+import math
+from typing import Any
+
+import pandas as pd
+
+from pe_research.analysis import text
+from pe_research.analysis.report.overview import setup_words
+from pe_research.analysis.study import SCORES, Setup, Study
+
+
+def choices(study: Study, differences: pd.DataFrame, names: list[str]) -> dict[str, Any] | None:
+    """`rows` has a list for each two places in `names`, such as "0 3": the first less the second.
+
+    A row is a task, its setup, its seeds, and for each score the mean, the interval's ends and
+    whether it excludes 0. There are many, so they are lists, and text is given by its place in
+    `words`. Nothing is returned if no two encodings can be compared.
+    """
+    places, setups = {name: place for place, name in enumerate(names)}, setup_words(study)
+    words: dict[str, int] = {}
+    found: dict[tuple[int, int], dict[tuple[str, Setup], list]] = {}
+    for row in differences[differences["x"].isna()].to_dict("records"):
+        first, second = places[row["first"]], places[row["second"]]
+        setup = Setup(*(row[field] for field in Setup._fields))
+        missing = text.missing_seeds(row["diverged"], row["unfinished"], 0)
+        lower = "lower is better" * ("bits" in row["metric"])
+        covered = f"{row['tasks']} tasks" * (row["tasks"] > 1)
+        note = text.joined(covered, setups[setup], lower)
+        said = row["task"], note, text.joined(str(row["pairs"]), *missing)
+        blank = [*(words.setdefault(part, len(words)) for part in said), None, None]
+        own = found.setdefault((min(first, second), max(first, second)), {})
+        own.setdefault((row["task"], setup), blank)[3 + SCORES.index(row["score"])] = _spread(
+            row, is_reversed=first > second
+        )
+    rows = {f"{one} {other}": list(own.values()) for (one, other), own in sorted(found.items())}
+    if not rows:
+        return None
+    return {"names": names, "words": list(words), "rows": rows, "start": min(found)}
+
+
+def _spread(row: dict[Any, Any], is_reversed: bool) -> list[float | None]:
+    mean, low, high = row["mean"], row["low"], row["high"]
+    values = (-mean, -high, -low) if is_reversed else (mean, low, high)
+    rounded = [round(value, 3) + 0.0 if math.isfinite(value) else None for value in values]
+    return [*rounded, int(low > 0 or high < 0)]

@@ -1,0 +1,1 @@
+"""Results know the code that made them, by its behaviour."""

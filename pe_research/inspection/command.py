@@ -1,0 +1,127 @@
+"""`inspect`: one trained run's diagnostics, as figures, tables and a page in its workdir."""
+
+import dataclasses
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from pe_research.analysis.text import extended
+from pe_research.core import Size
+from pe_research.core.caching import digest
+from pe_research.core.options import convert
+from pe_research.core.resolution import Resolution
+from pe_research.errors import UsageError, unknown
+from pe_research.inspection.loading import load_with_tests
+from pe_research.training.recipe import InputSize, Recipe
+from pe_research.workdir.folder import Folder
+from pe_research.workers.compile_cache import use_compile_cache
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Inspection:
+    page: str  # Its path. The figures and tables lie beside it.
+    figures: dict[str, "Figure"]  # By file name, without the suffix.
+    tables: dict[str, pd.DataFrame]  # The numbers behind each.
+    summaries: dict[str, str]  # For each diagnostic that was drawn, its main numbers in words.
+    skipped: dict[str, str]  # For each that does not apply, the reason.
+
+    def __repr__(self) -> str:
+        return f"<{len(self.figures)} figures in {self.page}>"
+
+
+def inspect(
+    workdir: str | Path,
+    run_id: str,
+    extension: str = "",
+    *,
+    length: int | None = None,
+    resolution: Resolution | None = None,
+    only: Sequence[str] = (),
+) -> Inspection:
+    """Draws a run's diagnostics into a folder under `inspect/` in its workdir.
+
+    Args:
+        workdir: A sweep's folder or `gs://` path. The plug-ins that it keeps are imported.
+        run_id: As in runs.csv.
+        extension: A spec to add to the encoding, as for `load`.
+        length: Where to look, if not at the training length.
+        resolution: Likewise, for a ViT or a field.
+        only: The names of some diagnostics. By default, all are drawn.
+
+    Raises:
+        UsageError: As `load` does, or if the model cannot take that length or resolution.
+    """
+    # No worker needs Matplotlib or SciPy's statistics, which are slow to import.
+    from pe_research.inspection.diagnostics import DIAGNOSTICS, Subject, diagnose, offered
+    from pe_research.inspection.page import render_page
+
+    extension = convert(extension, str, "The extension")
+    only = [only] if isinstance(only, str) else list(only)
+    for name in only:
+        if not isinstance(name, str) or name not in DIAGNOSTICS:
+            raise unknown("diagnostic", str(name), DIAGNOSTICS)
+    Folder.at(workdir).require_usable(for_writing=True)
+    model, tests = load_with_tests(workdir, run_id, extension)
+    recipe = model._recipe
+    size = _size(recipe, length, resolution)
+    use_compile_cache()
+    subject = Subject.of(model, tests, size)
+    findings, skipped = diagnose(
+        subject, [n for n in DIAGNOSTICS if n in (only or offered(subject))]
+    )
+
+    encoding = extended(model.settings["encoding"], extension)
+    about = f"{encoding} on {model.settings['task']}"
+    charts = {
+        n + end: chart for n, found in findings.items() for end, chart in found.charts.items()
+    }
+    place = f"{recipe.axis}\N{NO-BREAK SPACE}{size}"
+    figures = {
+        name: chart.figure(
+            f"{name}: {about}" + f", {place}" * (chart.x not in ("length", "tokens"))
+        )
+        for name, chart in charts.items()
+    }
+    images = {name: _png(figure) for name, figure in figures.items()}
+    notes = [f"Run {run_id}, seed {model.settings['seed']}, at {place}.", *subject.notes]
+    page = render_page(f"Inside {about}", notes, findings, skipped, images)
+
+    # Each choice of options has a folder of its own, so that none overwrites another.
+    options = [extension, size if size != recipe.trained[-1] else None, sorted(set(only))]
+    folder = Folder.at(workdir) / f"inspect/{run_id}{f'-{digest(options)[:8]}' * any(options)}"
+    files = {f"{name}.png": image for name, image in images.items()}
+    for name, chart in charts.items():
+        files[f"{name}.csv"] = chart.table.to_csv(index=False, float_format="%.6g").encode()
+    for name, contents in (files | {"index.html": page.encode()}).items():
+        folder.write(name, contents)
+    for file in set(folder.children()) - set(files):  # From before the run was trained again.
+        if (ours := re.fullmatch(r"(\w+)(-\w+)?\.(png|csv)", file)) and ours[1] in DIAGNOSTICS:
+            folder.delete(file)
+    tables = {name: chart.table for name, chart in charts.items()}
+    summaries = {name: found.summary for name, found in findings.items()}
+    return Inspection(f"{folder}/index.html", figures, tables, summaries, skipped)
+
+
+def _size(recipe: Recipe, length: int | None, resolution: Resolution | None) -> InputSize:
+    given = {"length": length, "resolution": resolution}
+    value = given.pop(recipe.axis)
+    for other in (name for name in given if given[name] is not None):
+        raise UsageError(f"This run's inputs have a {recipe.axis}. Give that, not a {other}.")
+    if value is None:
+        value = recipe.trained[-1]
+    size = convert(value, Size if recipe.axis == "length" else Resolution, recipe.axis)
+    recipe.check_size(size)
+    return size
+
+
+def _png(figure: "Figure") -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()

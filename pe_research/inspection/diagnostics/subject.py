@@ -1,0 +1,162 @@
+"""The run that is inspected, and the readings that several diagnostics share."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Float
+
+from pe_research.analysis.diagnostics.arrays import distances
+from pe_research.analysis.diagnostics.rotary import Pairs, find_pairs
+from pe_research.core import Dims, Encoding
+from pe_research.core.composition import compose
+from pe_research.inspection.interventions import turned_channels
+from pe_research.inspection.reader import Arrays, Reader
+from pe_research.inspection.trained import TrainedModel
+from pe_research.models.ensemble import ensemble_in
+from pe_research.training.recipe import InputSize
+from pe_research.training.settings import EvalSettings
+
+_MOST_SCORES = 2**24  # In one array of attention weights.
+_MOST_EXAMPLES = 32
+
+
+class DoesNotApply(Exception):
+    """The message says why."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise DoesNotApply(reason)
+
+
+def finite(arrays: Arrays) -> Arrays:
+    sound = all(np.isfinite(array).all() for array in arrays.values())
+    require(sound, "The model's activations are not finite on these inputs.")
+    return arrays
+
+
+def listed(labels: Iterable[object], values: Iterable[float], form: str = ".2f") -> str:
+    return "; ".join(f"{label}: {v:{form}}" for label, v in zip(labels, values, strict=True))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subject:
+    reader: Reader
+    tests: EvalSettings
+
+    @classmethod
+    def of(cls, model: TrainedModel, tests: EvalSettings, size: InputSize) -> "Subject":
+        known = model._recipe, model._model, model.weights, model._random_positions
+        return cls(Reader(*known, size), tests)
+
+    def at(self, size: InputSize) -> "Subject":
+        if size == self.reader.size:
+            return self
+        reader = dataclasses.replace(self.reader, size=size, count=_MOST_EXAMPLES)
+        return Subject(reader, self.tests)
+
+    @property
+    def dims(self) -> Dims:
+        return self.reader.model.dims
+
+    @property
+    def is_field(self) -> bool:
+        return self.reader.model.settings.kind == "field"
+
+    @property
+    def parts(self) -> tuple[Encoding, ...]:
+        return compose(self.reader.model.encoding).parts
+
+    def overrides(self, *hooks: str) -> bool:
+        return any(map(self.reader.model.encoding.overrides, hooks))
+
+    @property
+    def notes(self) -> list[str]:
+        if self.is_field:
+            return []
+        reader, is_text = self.reader, self.reader.recipe.has_start_marker
+        notes = {
+            "Inputs are validation examples with no padding. Dropout is off. Layers, heads, "
+            "channels and tokens count from 0.": True,
+            "A decoder is given the true answer. Its last token predicts nothing, and is left "
+            "out.": self.dims.causal and not is_text,
+            "Placeless inputs have each token or patch drawn at random from all those in the "
+            "examples, so that content gives no place away.": not is_text,
+            "Placeless inputs are windows that begin anywhere in the text. Their start marker is "
+            "not measured.": is_text,
+            f"{len(reader.rows)} of the {len(reader.coords)} tokens are measured, spread over the "
+            "whole input.": len(reader.rows) < len(reader.coords),
+            "Any random positions are drawn anew for each example. Distances are between true "
+            "places.": self.overrides("positions") and reader.random_positions,
+            "This encoding changes what the heads put out, so their weights do not tell all that "
+            "they mix.": self.overrides("mix", "output"),
+            "The model is an ensemble. All but the accuracy is read from its first "
+            "member.": ensemble_in(reader.model.encoding),
+        }
+        return [note for note, holds in notes.items() if holds]
+
+    @property
+    def few(self) -> int:
+        """How many examples' attention weights to hold at once."""
+        scores = self.dims.layers * self.dims.heads * self.distance.size
+        return int(np.clip(_MOST_SCORES // scores, 1, _MOST_EXAMPLES))
+
+    @functools.cached_property
+    def offset(self) -> Float[np.ndarray, "Q K A"]:
+        """The key's place minus the query's."""
+        return self.reader.coords - self.reader.coords[self.reader.rows, None]
+
+    @functools.cached_property
+    def distance(self) -> Float[np.ndarray, "Q K"]:
+        """NaN for a class token, and for a decoder's first key: heads rest their weight there."""
+        apart = distances(self.reader.coords[self.reader.rows], self.reader.coords)
+        apart[:, : self.dims.causal] = np.nan
+        return apart
+
+    @functools.cached_property
+    def heads(self) -> Arrays:
+        """On real examples."""
+        names = "attention", "visible", "product", "q", "k", "v", "hooked_q", "hooked_k"
+        found = self.reader.activations(self.reader.examples, self.few, *names)
+        return finite(found | {"product": np.where(found["visible"], found["product"], 0)})
+
+    @functools.cached_property
+    def places(self) -> np.ndarray:
+        """Which of the measured tokens vary. A start marker or a class token is always the same."""
+        fixed = self.dims.class_token or self.reader.recipe.has_start_marker
+        return np.flatnonzero(self.reader.rows >= fixed)
+
+    @property
+    def coords(self) -> Float[np.ndarray, "T A"]:
+        return self.reader.coords[self.reader.rows[self.places]]
+
+    @functools.cached_property
+    def states(self) -> Arrays:
+        """On placeless inputs, as (L, N, T, channels)."""
+        reader, names = self.reader, ("stream", "attention_output", "neurons")
+        require(len(self.places) >= 4, "It needs at least 4 tokens. Inspect a larger input.")
+        count = len(reader.examples.tokens)
+        require(count >= 32, f"It needs at least 32 validation examples, and there are {count}.")
+        found = reader.activations(reader.placeless, count, *names, rows=reader.rows[self.places])
+        return finite({name: array.swapaxes(0, 1) for name, array in found.items()})
+
+    @property
+    def layer_names(self) -> list[str]:
+        return [f"layer {layer}" for layer in range(self.dims.layers)]
+
+    @property
+    def stream_names(self) -> list[str]:
+        return ["input", *(f"after {name}" for name in self.layer_names)]
+
+    @functools.cached_property
+    def pairs(self) -> dict[int, Pairs]:
+        """For each layer in which the encoding is seen to turn channels in pairs."""
+        if not self.overrides("qkv"):
+            return {}
+        reader = self.reader
+        rows = np.flatnonzero((reader.coords < 16).all(-1))
+        turned = reader.read(turned_channels, reader.examples, 1, rows)["turned"][0]
+        found = (find_pairs(layer, reader.coords[rows]) for layer in turned)
+        return {layer: pairs for layer, pairs in enumerate(found) if pairs}

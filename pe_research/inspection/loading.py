@@ -1,0 +1,107 @@
+"""One trained run, out of its workdir."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+
+from pe_research.core import make_key
+from pe_research.core.caching import digest
+from pe_research.errors import UsageError
+from pe_research.inspection.trained import TrainedModel
+from pe_research.models import Weights
+from pe_research.runs.extensions import extended
+from pe_research.runs.plugins import use_newest_plugins
+from pe_research.sweep.additions import plugins_of
+from pe_research.sweep.code_hash import code_hashes
+from pe_research.sweep.extension_records import stored_fits
+from pe_research.training.fitting import extended_weights
+from pe_research.training.recipe import Recipe
+from pe_research.training.settings import EvalSettings
+from pe_research.workdir.checkpoints import in_tree, read_checkpoint
+from pe_research.workdir.store import Unit, Workdir
+
+_MOST_LISTED = 20
+
+
+def load(workdir: str | Path, run_id: str, extension: str = "") -> TrainedModel:
+    """A run's final model, to apply or to sample from. The workdir is only read.
+
+    Args:
+        workdir: A sweep's folder or `gs://` path. The plug-ins that it keeps are imported.
+        run_id: As in runs.csv.
+        extension: A spec to add to the encoding, such as `yarn(factor=4)`. One that needs a fit
+            gets that of the run's scores, or else is fitted now.
+
+    Raises:
+        UsageError: If there is no such run, if it is unfinished or diverged, if its code has
+            changed, or if the extension does not fit it.
+    """
+    return load_with_tests(workdir, run_id, extension)[0]
+
+
+def load_with_tests(
+    workdir: str | Path, run_id: str, extension: str
+) -> tuple[TrainedModel, EvalSettings]:
+    """`load`, and how the run was last asked to be scored."""
+    unit = _unit_with(Workdir.open(workdir), run_id)
+    run, request = unit.runs[run_id], unit.read("request")
+    if not request:
+        raise UsageError(f"{unit.folder / 'request.json'} is damaged. Run its sweep again.")
+    use_newest_plugins(unit.workdir, plugins_of(unit.read("added") or {}, request), ())
+    if changed := unit.changed_parts(code_hashes(run)):
+        raise UsageError(
+            f"The code of {', '.join(sorted(changed))} has changed since {run_id} was trained. Go "
+            "back to that code, or run its sweep with --keep-changed or --retrain-changed."
+        )
+    recipe, settings = run.recipe(), EvalSettings(**request["eval"])
+    if unit.plan.get("legacy") and unit.plan["legacy"]["vocabulary"] != digest(recipe.vocabulary):
+        raise UsageError(
+            f"{recipe.task.spec} has another vocabulary than when {run_id} was trained. Restore "
+            "its tokenizer or its classes."
+        )
+    weights = _weights(unit, run_id, recipe)
+    if extension:
+        found = extended(recipe, dataclasses.replace(settings, extensions=(extension,)))
+        for reason in found.skipped.values():
+            raise UsageError(f"{extension} does not fit {run.settings['encoding']}. {reason}")
+        (recipe,) = found.recipes.values()
+        seeds, random = [run.settings["seed"]], settings.random_positions
+        stored, member = stored_fits(unit, extension, random), [*unit.runs].index(run_id)
+        weights, _ = extended_weights(
+            run.recipe(), recipe, weights, seeds, random, stored, [member]
+        )
+    own = jax.tree.map(lambda array: jax.numpy.asarray(array[0]), weights)
+    return TrainedModel(own, dict(run.settings), recipe, settings.random_positions), settings
+
+
+def _unit_with(workdir: Workdir, run_id: str) -> Unit:
+    units = workdir.units()
+    for unit in units:
+        if run_id in unit.runs:
+            return unit
+    choices = [
+        f"{name} ({run.settings['task']}, {run.settings['encoding']}, seed {run.settings['seed']})"
+        for unit in units
+        for name, run in unit.runs.items()
+    ]
+    more = f", and {len(choices) - _MOST_LISTED:,} more in runs.csv" * (len(choices) > _MOST_LISTED)
+    raise UsageError(
+        f"{workdir.folder} has no run {run_id!r}. Its runs are: "
+        f"{', '.join(choices[:_MOST_LISTED]) or 'none'}{more}."
+    )
+
+
+def _weights(unit: Unit, run_id: str, recipe: Recipe) -> Weights:
+    """Stacked, as a population of one."""
+    saved, member = read_checkpoint(unit.folder, unit.weights_file), list(unit.runs).index(run_id)
+    if not saved:
+        raise UsageError(
+            f"{run_id} has not finished training, or its weights are damaged. Run its sweep to "
+            "the end first."
+        )
+    if step := saved.diverged_at[member]:
+        raise UsageError(f"{run_id} diverged at step {step}. Choose another run.")
+    own = {name: array[member : member + 1] for name, array in saved.arrays.items()}
+    like = jax.eval_shape(lambda: jax.tree.map(lambda a: a[None], recipe.model.init(make_key(0))))
+    return in_tree(own, like, unit.folder)

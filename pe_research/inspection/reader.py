@@ -1,0 +1,126 @@
+"""Runs readings over batches of one length or resolution, a few examples at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from pe_research.core import Context, Example, make_key
+from pe_research.inspection.activations import activations, tapped
+from pe_research.models import Model, Weights
+from pe_research.training.data import per_example, some
+from pe_research.training.recipe import InputSize, Recipe
+
+EXAMPLES = 384
+MOST_ROWS = 128
+_TOKENS_AT_ONCE = 2048
+_MOST_AT_ONCE = 16
+
+# Takes the model, its weights, an example and its context, and then any arrays of its own.
+Reading = Callable[..., dict[str, Array]]
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reader:
+    recipe: Recipe
+    model: Model  # With no dropout.
+    weights: Weights
+    random_positions: bool
+    size: InputSize
+    count: int = EXAMPLES
+
+    @functools.cached_property
+    def examples(self) -> Example:
+        return jax.device_get(self.recipe.validation_batch(self.size, self.count))
+
+    @functools.cached_property
+    def placeless(self) -> Example:
+        return self.recipe.shuffled(self.examples)
+
+    @functools.cached_property
+    def grid(self) -> tuple[int, ...] | None:
+        """That of the tokens in the blocks, which an encoding may have merged."""
+        if self.examples.patches is None:
+            return None
+        grids = []
+
+        def trace(example: Example) -> None:
+            ctx = _context(self.model, self.random_positions, example, 0)
+            grids.append(tapped(self.model, self.weights, example, ctx)["attention"][0].ctx.grid)
+
+        jax.eval_shape(trace, some(self.examples, np.array(0)))
+        return grids[0]
+
+    @functools.cached_property
+    def coords(self) -> Float[np.ndarray, "K A"]:
+        """The true place of each token that is read. A class token has none, and gets NaN."""
+        dims = self.model.dims
+        if not self.grid:
+            return np.arange(self.recipe.tokens(self.size) - dims.causal, dtype=float)[:, None]
+        cells = np.indices(self.grid).reshape(len(self.grid), -1).T.astype(float)
+        return np.pad(cells, [(int(dims.class_token), 0), (0, 0)], constant_values=np.nan)
+
+    @functools.cached_property
+    def rows(self) -> Int[np.ndarray, "Q"]:
+        """The tokens that are measured: all, or one at random from each of `MOST_ROWS` runs."""
+        edges = np.linspace(0, len(self.coords), min(len(self.coords), MOST_ROWS) + 1).astype(int)
+        if self.model.dims.class_token:  # It is a run by itself, so that it is always measured.
+            edges[1] = 1
+        return np.random.default_rng(0).integers(edges[:-1], edges[1:]).astype(np.int32)
+
+    def activations(self, batch: Example, count: int, *names: str, rows: Any = None) -> Arrays:
+        return self.read(taking(*names), batch, count, self.rows if rows is None else rows)
+
+    def read(self, reading: Reading, batch: Example, count: int, *arguments: Any) -> Arrays:
+        """The reading of the first `count` examples, stacked."""
+        parts = list(self.chunks(reading, batch, count, *arguments))
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    def chunks(
+        self, reading: Reading, batch: Example, count: int, *arguments: Any
+    ) -> Iterator[Arrays]:
+        count = min(count, len(batch.tokens))
+        size = min(count, _MOST_AT_ONCE, max(1, _TOKENS_AT_ONCE // self.recipe.tokens(self.size)))
+        for first in range(0, count, size):
+            # The last chunk wraps round, so that one program serves all.
+            numbers = np.arange(first, first + size, dtype=np.int32) % count
+            static = reading, self.model, self.random_positions
+            found = _over_batch(*static, self.weights, some(batch, numbers), numbers, *arguments)
+            yield {name: np.asarray(array)[: count - first] for name, array in found.items()}
+
+
+@functools.cache
+def taking(*names: str) -> Reading:
+    def reading(*arguments: Any) -> dict[str, Array]:
+        found = activations(*arguments)
+        return {name: found[name] for name in names}
+
+    return reading
+
+
+def _context(model: Model, random_positions: bool, example: Example, number: Any) -> Context:
+    """Each example draws its own random positions. A shared draw would pass for fixed ones."""
+    keys = {name: make_key(0, "inspection", name, number) for name in ("key", "example_key")}
+    return Context.of(example, model.dims, random_positions=random_positions, **keys)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _over_batch(
+    reading: Reading,
+    model: Model,
+    random_positions: bool,
+    weights: Weights,
+    batch: Example,
+    numbers: Int[Array, "B"],
+    *arguments: Any,
+) -> dict[str, Array]:
+    def one(example: Example, number: Int[Array, ""]) -> dict[str, Array]:
+        ctx = _context(model, random_positions, example, number)
+        return reading(model, weights, example, ctx, *arguments)
+
+    return jax.vmap(one, (per_example(), 0))(batch, numbers)

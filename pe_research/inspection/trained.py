@@ -1,0 +1,125 @@
+"""One trained model, for use on inputs of your own."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from pe_research.core import Context, Count, Example, Natural, NonNegative, UsageError, make_key
+from pe_research.core.options import convert
+from pe_research.inspection.activations import PUBLIC, activations
+from pe_research.models import Model, Weights
+from pe_research.models.answering import Decoder
+from pe_research.training.recipe import Prompt, Recipe
+
+_QUERY_BLOCK = 256
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class TrainedModel:
+    """Dropout is off, and any random positions are the same at every call."""
+
+    weights: Weights
+    settings: dict[str, Any]  # The run's, by dotted key.
+    _recipe: Recipe
+    _random_positions: bool
+
+    def apply(self, prompt: Prompt, answer: Sequence[int] = ()) -> Float[np.ndarray, "R classes"]:
+        """Logits. A decoder's last row predicts what follows `prompt` and `answer`.
+
+        A language model has a row for each token before that, and other decoders for each token
+        of `answer`. An encoder has one for each answer slot, and a ViT for each label. A
+        field takes points, and gives the values there.
+        """
+        example = self._example(prompt, answer)
+        slots = int(example.length - example.answer_start)
+        return np.asarray(
+            _logits(self._model, self._random_positions, slots, self.weights, example)
+        )
+
+    def activations(self, prompt: Prompt, answer: Sequence[int] = ()) -> dict[str, np.ndarray]:
+        """The states, queries, keys, values and weights in the pass that `apply` makes."""
+        if self._recipe.model_settings.kind == "field":
+            raise UsageError("A field has no attention to read. Use `apply`.")
+        example = self._example(prompt, answer)
+        found = _activations(self._model, self._random_positions, self.weights, example)
+        return {name: np.asarray(found[name]) for name in PUBLIC}
+
+    def sample(
+        self, prompt: Prompt, count: int, temperature: float = 1.0, seed: int = 0
+    ) -> str | list[int]:
+        """The `count` tokens that follow: text after text, and ids after ids.
+
+        A temperature of 0 takes the likeliest token each time.
+        """
+        model, recipe = self._model, self._recipe
+        if not isinstance(model, Decoder):
+            raise UsageError("Only a decoder samples, and this is no decoder. Use `apply`.")
+        count, seed = convert(count, Count, "count"), convert(seed, Natural, "seed")
+        temperature = convert(temperature, NonNegative, "temperature")
+        example, first = recipe.example_of(prompt, (), blanks=count)
+        draw = np.int32(first), np.float32(temperature), np.int32(seed)
+        ids = _continued(model, self._random_positions, recipe, self.weights, example, *draw)
+        return recipe.continuation(prompt, np.asarray(ids)[first:].tolist())
+
+    def _example(self, prompt: Prompt, answer: Sequence[int]) -> Example:
+        kind = self._recipe.model_settings.kind
+        if kind != "decoder" and len(answer):
+            raise UsageError(f"The {kind} gives its whole answer at once. Remove `answer`.")
+        return self._recipe.example_of(prompt, answer, blanks=1)[0]
+
+    @property
+    def _model(self) -> Model:
+        settings = dataclasses.replace(self._recipe.model_settings, dropout=0.0)
+        return dataclasses.replace(self._recipe.model, settings=settings, query_block=_QUERY_BLOCK)
+
+    def __repr__(self) -> str:
+        return f"<{self.settings['model.kind']} with {self._recipe.encoding.spec}>"
+
+
+def _context(model: Model, random_positions: bool, example: Example) -> Context:
+    keys = {"key": make_key(0, "model"), "example_key": make_key(0, "example")}
+    return Context.of(example, model.dims, random_positions=random_positions, **keys)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _logits(
+    model: Model, random_positions: bool, slots: int, weights: Weights, example: Example
+) -> Float[Array, "slots classes"]:
+    return model.logits(weights, example, _context(model, random_positions, example), slots)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _activations(
+    model: Model, random_positions: bool, weights: Weights, example: Example
+) -> dict[str, Array]:
+    found = activations(model, weights, example, _context(model, random_positions, example))
+    return {name: found[name] for name in PUBLIC}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _continued(
+    model: Decoder,
+    random_positions: bool,
+    recipe: Recipe,
+    weights: Weights,
+    example: Example,
+    first: Int[Array, ""],
+    temperature: Float[Array, ""],
+    seed: Int[Array, ""],
+) -> Int[Array, "T"]:
+    """The example's tokens, with those from slot `first` on drawn one at a time."""
+
+    def choose(slot: Int[Array, ""], logits: Float[Array, "classes"]) -> Int[Array, ""]:
+        noise = jax.random.gumbel(make_key(seed, "sample", slot), logits.shape)
+        return jnp.argmax(logits + temperature * noise)
+
+    ctx = _context(model, random_positions, example)
+    return model.generate(
+        weights, ctx, first, choose, lambda ids: recipe.retagged(ids, example.tags)
+    )

@@ -1,0 +1,108 @@
+"""A run: the settings of one model, and its identity."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from pe_research.core.caching import digest
+from pe_research.encodings import parse_encoding
+from pe_research.models import ModelSettings
+from pe_research.runs.config import DEFAULTS, RUN_KEYS, Flat, section
+from pe_research.tasks import parse_task
+from pe_research.training.modalities import make_recipe
+from pe_research.training.recipe import Recipe
+from pe_research.training.settings import Member, TrainSettings
+
+TRACED_KEYS = ("seed", *(f"train.{name}" for name in Member._fields[1:]))
+# These find a parent. It is the parent that decides the weights, wherever it was found.
+START_KEYS = ("train.start_from", "train.start_where")
+
+
+@functools.lru_cache(maxsize=4096)
+def canonical_specs(task: str, encoding: str) -> Flat:
+    return {"task": parse_task(task).spec, "encoding": parse_encoding(encoding).spec}
+
+
+@dataclasses.dataclass(frozen=True)
+class Parent:
+    """All that a fine-tuned run needs to know of the run that it starts from."""
+
+    id: str
+    kin: str  # A name that the parent shares with its other seeds.
+    generation: int  # 1 if the parent was trained from scratch.
+    file: str  # Its population's weights, in its own workdir.
+    copy: str  # The same, in the workdir of the fine-tuned run.
+    member: int
+    code: dict[str, str]
+    tokens: int  # Of the first training in the chain.
+    grid: tuple[int, ...] | None
+    new: tuple[str, ...]  # Weights that it lacks.
+    dropped: tuple[str, ...]
+    other_data: bool = False  # Whether its task's fingerprint differs.
+
+
+def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    settings: Flat  # A value for each of RUN_KEYS, with specs as the user wrote them.
+    parent: Parent | None = None
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> "Run":
+        """From `record` as JSON, which may be older than some keys."""
+        settings = {key: DEFAULTS[key] for key in RUN_KEYS} | _with_tuples(record["settings"])
+        return cls(
+            settings, Parent(**_with_tuples(record["parent"])) if "parent" in record else None
+        )
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {"settings": self.settings} | ({"parent": vars(self.parent)} if self.parent else {})
+
+    @property
+    def chosen(self) -> Flat:
+        """Defaults are left out, so a new key changes no identity."""
+        settings = self.settings.items()
+        return {key: v for key, v in settings if v != DEFAULTS[key] and key not in START_KEYS}
+
+    @functools.cached_property
+    def identity(self) -> Flat:
+        """What decides the weights."""
+        chosen = self.chosen | ({"parent": self.parent.id} if self.parent else {})
+        specs = canonical_specs(self.settings["task"], self.settings["encoding"])
+        return chosen | specs | ({"data": self.data} if self.data else {})
+
+    @property
+    def data(self) -> str:
+        """The fingerprint of the task's data on this machine. Empty for a generated task."""
+        return parse_task(self.settings["task"]).fingerprint
+
+    @functools.cached_property
+    def id(self) -> str:
+        return digest(self.identity)
+
+    @functools.cached_property
+    def program(self) -> str:
+        """Equal for runs that can share a compiled program."""
+        shared = {key: v for key, v in self.identity.items() if key not in TRACED_KEYS}
+        return digest(shared | ({"parent": self.parent.kin} if self.parent else {}))
+
+    @property
+    def training_seed(self) -> int:
+        """Fine-tuning has a stream of its own, or it would replay the parent's batches."""
+        seed = self.settings["seed"]
+        return int(digest([seed, self.parent.generation]), 16) % 2**31 if self.parent else seed
+
+    def recipe(self) -> Recipe:
+        recipe = make_recipe(
+            parse_task(self.settings["task"]),
+            parse_encoding(self.settings["encoding"]),
+            ModelSettings(**section(self.settings, "model")),
+            TrainSettings(**section(self.settings, "train")),
+        )
+        if not (parent := self.parent):
+            return recipe
+        return dataclasses.replace(recipe, pretrain_tokens=parent.tokens, pretrain_grid=parent.grid)

@@ -1,0 +1,224 @@
+"""Generated sequences: a prompt and its answer, drawn on the device at any length."""
+
+import bisect
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from pe_research.core import Example, Setup, UsageError, derive, make_key
+from pe_research.models import Model, build_model
+from pe_research.tasks import Task
+from pe_research.training.data import example_keys, per_example
+from pe_research.training.devices import Placement
+from pe_research.training.feeds import Feed, generated_batches, generated_chunks, stream_key
+from pe_research.training.recipe import InputSize, Prompt, Recipe
+from pe_research.training.settings import EvalSettings, TrainSettings
+
+_DEFAULT_FACTORS = (0.5, 1, 1.5, 2, 3, 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class SequenceSampler:
+    """Examples laid out for a model, padded to the size that the length `capacity` needs."""
+
+    task: Task
+    capacity: int
+    batch_size: int
+    separators: int
+    blank: int
+
+    @classmethod
+    def of(cls, recipe: Recipe, capacity: int, batch_size: int) -> "SequenceSampler":
+        return cls(recipe.task, capacity, batch_size, recipe.model.separators, recipe.model.blank)
+
+    def example(self, key: PRNGKeyArray, n: Int[Array, ""]) -> Example:
+        task = self.task
+        prompt, answer, scored, trained, given = task.problem(key, n, self.capacity)
+        index = jnp.arange(task.prompt_length(self.capacity) + self.separators + len(answer))
+        start = task.prompt_length(n) + self.separators
+        length = start + task.answer_length(n)
+        is_answer = (index >= start) & (index < length)
+        tokens = jnp.where(index < task.prompt_length(n), prompt[index], self.blank)
+        return Example(
+            tokens=jnp.where(is_answer, answer[index - start], tokens),
+            coords=index[:, None].astype(jnp.float32),
+            scored=is_answer & scored[index - start],
+            untrained=~trained[index - start],
+            given=is_answer & given[index - start],
+            tags=task.tags(prompt, n, index, start) | task.drawn_tags(key, n, self.capacity),
+            answer_start=start,
+            length=length,
+        )
+
+    def batch(self, key: PRNGKeyArray, n: Int[Array, ""], first: Array | int = 0) -> Example:
+        """Examples number `first` and up of the stream that `key` names."""
+        keys = example_keys(derive(key, "data"), first + jnp.arange(self.batch_size))
+        return jax.vmap(self.example, (0, None), per_example())(keys, n)
+
+
+@dataclasses.dataclass(frozen=True)
+class SequenceRecipe(Recipe):
+    task_type: ClassVar[type[Task]] = Task
+    pads = True
+
+    @functools.cached_property
+    def model(self) -> Model:
+        vocabs = self.task.input_vocab, self.task.output_vocab
+        model = build_model(self.model_settings, self.encoding, *vocabs)
+        tokens = _slots(self.trained_on or self.task, self.train.max_length) + model.separators
+        return dataclasses.replace(
+            model,
+            train_tokens=tokens,
+            pretrain_tokens=self.pretrain_tokens,
+            extended_last=self.extended_last,
+        )
+
+    @property
+    def trained(self) -> Sequence[InputSize]:
+        train = self.train
+        shortest = train.max_length if train.curriculum == "fixed" else train.min_length
+        return range(shortest, train.max_length + 1)
+
+    @property
+    def chance(self) -> float:
+        """On long inputs, a guess never matches exactly."""
+        return 0.0 if self.task.metric == "exact_match" else self.task.chance
+
+    @property
+    def scores_whole_batches(self) -> bool:
+        return self.model_settings.kind == "decoder"
+
+    def tokens(self, size: InputSize) -> int:
+        return _slots(self.task, int(size)) + self.model.separators
+
+    def answer_slots(self, size: InputSize) -> int:
+        return self.task.answer_length(int(size))
+
+    def default_sizes(self, settings: EvalSettings, multiple: int) -> list[int]:
+        return [math.ceil(factor * self.train.max_length) for factor in _DEFAULT_FACTORS]
+
+    def check(self, settings: EvalSettings) -> None:
+        longest = max(settings.lengths or ())
+        self.check_up_to(max(longest, self.train.max_length))
+        for value in settings.shifts_of(self.task):
+            self.shifted(value).check_size(longest)
+
+    def check_size(self, size: InputSize) -> None:
+        self.check_up_to(int(size))
+
+    def check_up_to(self, longest: int) -> None:
+        self.task.check(longest)
+        tokens = max(self.tokens(longest), self.model.train_tokens)
+        self.require_few(tokens, f"tokens at length {longest}")
+        self.require_few(self.task.input_vocab, "symbols")
+        self.check_span(
+            tokens, f"{self.task.spec} at length {longest} has {tokens} tokens, its answer included"
+        )
+
+    def check_span(self, tokens: int, situation: str) -> None:
+        setup = Setup(dims=self.model.dims, span=tokens, tags=self.task.tag_names)
+        self.check_encoding(setup, situation)
+
+    def training_feed(self, placement: Placement) -> Feed:
+        sampler = SequenceSampler.of(self, self.train.max_length, self.train.batch_size)
+        return _chunks(sampler, self.task.fingerprint, self.train, placement)
+
+    def scoring_feed(
+        self, size: InputSize, eval_mode: Any, batch_size: int, placement: Placement
+    ) -> Feed:
+        sampler = SequenceSampler.of(self, int(size), batch_size)
+        return _batches(sampler, self.task.fingerprint, placement)
+
+    def validation_batch(self, size: InputSize, count: int) -> Example:
+        sampler = SequenceSampler.of(self, int(size), count)
+        return jax.jit(lambda n: sampler.batch(make_key(0, "inspection"), n))(np.int32(size))
+
+    def fitting_batch(self, size: InputSize, keys: PRNGKeyArray, number: int) -> Example:
+        return _fitting_batch(SequenceSampler.of(self, int(size), 1), self.task.fingerprint, keys)
+
+    def shuffled(self, batch: Example) -> Example:
+        """Separators and blanks would give position away, so tokens are drawn from the batch's."""
+        tokens = np.asarray(batch.tokens)
+        if not self.model.dims.causal:
+            known = (np.arange(tokens.shape[1]) < batch.answer_start) | np.asarray(batch.given)
+            tokens = np.where(known, tokens, self.model.blank)
+        drawn: Any = np.random.default_rng(0).choice(tokens.ravel(), tokens.shape)
+        return dataclasses.replace(batch, tokens=drawn, given=drawn >= 0)
+
+    def example_of(self, prompt: Prompt, answer: Sequence[int], blanks: int) -> tuple[Example, int]:
+        """An encoder gets as many blanks as its task has."""
+        task, model = self.task, self.model
+        if isinstance(prompt, str):
+            raise UsageError(f"{task.name} has no text. Give the prompt as a list of token ids.")
+        asked = checked_ids(prompt, task.input_vocab, "prompt")
+        given = checked_ids(answer, task.output_vocab, "answer")
+        n = _nominal_length(task, len(asked))
+        blanks = blanks if model.dims.causal else task.answer_length(n)
+        start = len(asked) + model.separators
+        size = start + len(given) + blanks
+        self.check_span(max(size, model.train_tokens), f"this input fills {size:,} slots")
+        index, empty = jnp.arange(size), np.full(blanks, model.blank)
+        tags = task.tags(jnp.asarray(asked), jnp.asarray(n), index, jnp.asarray(start))
+        if hidden := set(self.encoding.needs_tags) - set(tags):
+            raise UsageError(
+                f"A prompt of {task.name} does not show its {min(hidden)}, so `apply` cannot take "
+                "one. Use `evaluate` or `inspect`."
+            )
+        example = Example(
+            tokens=jnp.asarray(np.concatenate([asked, empty[: model.separators], given, empty])),
+            coords=index[:, None].astype(jnp.float32),
+            scored=index >= start,
+            tags=tags,
+            answer_start=jnp.asarray(start),
+            length=jnp.asarray(size),
+        )
+        return example, size - blanks
+
+
+def _slots(task: Task, length: int) -> int:
+    return task.prompt_length(length) + task.answer_length(length)
+
+
+# Equal tasks may have read other data, so the next three also take the task's fingerprint.
+@functools.cache
+def _chunks(sampler: SequenceSampler, _: str, train: TrainSettings, placement: Placement) -> Feed:
+    return generated_chunks(sampler.batch, train, placement)
+
+
+@functools.cache
+def _batches(sampler: SequenceSampler, _: str, placement: Placement) -> Feed:
+    return generated_batches(lambda at: sampler.batch(stream_key(at), at[2], at[3]), placement)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _fitting_batch(sampler: SequenceSampler, _: str, keys: PRNGKeyArray) -> Example:
+    def one(key: PRNGKeyArray) -> Example:
+        return sampler.example(derive(key, "data"), jnp.asarray(sampler.capacity))
+
+    return jax.vmap(one, 0, per_example())(keys)
+
+
+def checked_ids(tokens: Any, vocab: int, name: str) -> Int[np.ndarray, "T"]:
+    ids = np.asarray(tokens)
+    is_whole = ids.ndim == 1 and (not ids.size or np.issubdtype(ids.dtype, np.integer))
+    if not is_whole or ((ids < 0) | (ids >= vocab)).any():
+        raise UsageError(f"The {name} must be one list of token ids, each from 0 to {vocab - 1}.")
+    return ids.astype(np.int32)
+
+
+def _nominal_length(task: Task, tokens: int) -> int:
+    """The task's n for a prompt of so many tokens, which decides its tags and its answer's size."""
+    n = bisect.bisect_left(range(tokens + 2), tokens, lo=1, key=task.prompt_length)
+    if task.prompt_length(n) != tokens:
+        raise UsageError(
+            f"No prompt of {task.spec} has {tokens} tokens. The next size is "
+            f"{task.prompt_length(n)}."
+        )
+    return n

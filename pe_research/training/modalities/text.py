@@ -1,0 +1,352 @@
+"""Language models: windows of a token stream, scored on the same tokens at every length."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from pe_research.core import Context, Example, UsageError
+from pe_research.kinds import FOR_GENERATED
+from pe_research.models import Model, Weights
+from pe_research.tasks import TextTask
+from pe_research.tasks.image_task import generator
+from pe_research.training.data import per_example
+from pe_research.training.devices import Placement
+from pe_research.training.feeds import (
+    CHUNK_STEPS,
+    Feed,
+    cached_by_task,
+    jit_batches,
+    jit_chunks,
+    place_of,
+)
+from pe_research.training.modalities.sequences import SequenceRecipe, checked_ids
+from pe_research.training.recipe import HEAD_BLOCK, Case, InputSize, Measure, Prompt, Score
+from pe_research.training.settings import FOR_TEXT, EvalSettings, TrainSettings, Windowing
+
+_TOKENS_PER_EXAMPLE = 64
+_TOKENS_PER_BATCH = 4096
+_POSITION_BINS = 32
+# With `last_tokens`, one passage in so many is scored, since each costs a whole window.
+_PASSAGE_SPACING = 16
+
+# For each member and each position in the window: nats, tokens right, bytes, tokens, and the
+# bigram's nats.
+Sums = Float[np.ndarray, "P 5 n"]
+
+
+class Windows(NamedTuple):
+    ends: Int[np.ndarray, "W"]  # As a number of tokens before the end of the stream.
+    scored: Int[np.ndarray, "W"]  # How many tokens count, at the end of each.
+
+
+def windows(eval_mode: Windowing, length: int, span: int, settings: EvalSettings) -> Windows:
+    """Windows over the last `span` tokens of a stream. The scored tokens do not depend on `length`.
+
+    They are laid from the end, so that each is full and earlier text serves as context.
+    """
+    step = {
+        "non_overlapping": length,
+        "sliding": settings.stride or max(length // 2, 1),
+        "last_tokens": settings.last_tokens * _PASSAGE_SPACING,
+    }[eval_mode]
+    ends = np.arange(0, span, step)
+    most = settings.last_tokens if eval_mode == "last_tokens" else step
+    return Windows(ends, np.minimum(most, span - ends))
+
+
+def describe(eval_mode: Windowing, span: int, settings: EvalSettings) -> str:
+    detail = {
+        "non_overlapping": "",
+        "sliding": f" stride={settings.stride or 'half'}",
+        "last_tokens": f" last={settings.last_tokens}",
+    }[eval_mode]
+    return f"{eval_mode}{detail} span={span}"
+
+
+def text_example(task: TextTask, marker: int, window: Int[Array, "n"]) -> Example:
+    """A start marker, and then the window as the answer."""
+    tokens = jnp.concatenate([jnp.full(1, marker), window.astype(int)])
+    index = jnp.arange(len(tokens))
+    return Example(
+        tokens=tokens,
+        coords=index[:, None].astype(jnp.float32),
+        scored=index > 0,
+        tags=task.tags_of(tokens),
+        answer_start=jnp.asarray(1),
+        length=jnp.asarray(len(tokens)),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class TextRecipe(SequenceRecipe):
+    task: TextTask
+
+    task_type = TextTask
+    eval_keys = ("lengths", *FOR_TEXT)
+    pads = False
+    has_start_marker = True
+
+    def __post_init__(self) -> None:
+        given = {f"train.{name}" for name in self.train.changed()}
+        said_so = {"train.curriculum"} if self.train.curriculum == "fixed" else set()
+        if unused := given & FOR_GENERATED - said_so:
+            raise UsageError(
+                f"{min(unused)} has no effect on text, whose windows all have train.max_length. "
+                "Remove it."
+            )
+
+    @property
+    def trained(self) -> Sequence[InputSize]:
+        return [self.train.max_length]
+
+    @property
+    def scores_whole_batches(self) -> bool:
+        return False
+
+    @property
+    def vocabulary(self) -> list[object]:
+        facts = [*super().vocabulary, self.task.token_bytes.tolist()]
+        with contextlib.suppress(NotImplementedError):
+            facts.append([self.task.decode([token]) for token in range(self.task.boundary)])
+        return facts
+
+    def eval_modes(self, size: InputSize, settings: EvalSettings) -> Sequence[Windowing]:
+        return settings.windows
+
+    def protocol(self, eval_mode: Windowing, settings: EvalSettings) -> str:
+        return settings.protocol(
+            describe(eval_mode, self.span(settings), settings), unused=["examples"]
+        )
+
+    def examples(self, eval_mode: Windowing, settings: EvalSettings) -> int:
+        """The tokens that are scored."""
+        longest = int(max(self.tested(settings)))
+        return int(windows(eval_mode, longest, self.span(settings), settings).scored.sum())
+
+    def forward_passes(self, eval_mode: Windowing, size: InputSize, settings: EvalSettings) -> int:
+        return len(windows(eval_mode, int(size), self.span(settings), settings).ends)
+
+    def scoring_batch(self, size: InputSize, settings: EvalSettings) -> int:
+        return max(1, min(settings.batch_size, _TOKENS_PER_BATCH // int(size)))
+
+    def span(self, settings: EvalSettings) -> int:
+        """How many tokens, at the end of a held-out stream, the scored ones are taken from."""
+        if settings.tokens:
+            return settings.tokens
+        longest = int(max(self.tested(settings)))
+        wanted = -(-settings.examples * _TOKENS_PER_EXAMPLE // longest)
+        # Room is kept for one window of context, so that the choice of windows changes nothing.
+        return longest * max(1, min(wanted, self._held_out() // longest - 1))
+
+    def check(self, settings: EvalSettings) -> None:
+        super().check(settings)
+        lengths, span = [int(n) for n in self.tested(settings)], self.span(settings)
+        if (count := len(self.task.tokens("train"))) < self.train.max_length:
+            raise UsageError(
+                f"{self.task.spec} has {count:,} training tokens, fewer than train.max_length "
+                f"({self.train.max_length:,}). Use more text, or a shorter length."
+            )
+        if span < max(lengths):
+            raise UsageError(
+                f"eval.tokens ({span:,}) is less than one window of {max(lengths):,}. Raise it, "
+                "or remove it."
+            )
+        for eval_mode, key in [("sliding", "stride"), ("last_tokens", "last_tokens")]:
+            if eval_mode in settings.windows and (getattr(settings, key) or 1) > min(lengths):
+                raise UsageError(
+                    f"eval.{key} ({getattr(settings, key)}) exceeds the test length "
+                    f"{min(lengths)}. Lower it, or remove that length from eval.lengths."
+                )
+        length = max(lengths)
+        needed = max(
+            int(windows(eval_mode, n, span, settings).ends[-1]) + n
+            for eval_mode in settings.windows
+            for n in lengths
+        )
+        if needed > self._held_out():
+            or_tokens = " or eval.tokens" if settings.tokens else ""
+            raise UsageError(
+                f"{self.task.spec} is too short for the test length {length:,}: scoring needs "
+                f"{needed:,} held-out tokens, and it has {self._held_out():,}. Use more text, hold "
+                f"more of it out, or lower eval.lengths{or_tokens}."
+            )
+
+    def check_size(self, size: InputSize) -> None:
+        super().check_size(size)
+        if (count := len(self.task.tokens("validation"))) < int(size):
+            raise UsageError(
+                f"{self.task.spec} has only {count:,} validation tokens. Use a shorter length."
+            )
+
+    def notes(self, settings: EvalSettings) -> set[str]:
+        if not settings.tokens or "examples" not in settings.changed():
+            return set()
+        return {
+            f"eval.examples has no effect on text while eval.tokens is set ({settings.tokens:,}). "
+            "To score more or less text, change eval.tokens."
+        }
+
+    def training_feed(self, placement: Placement) -> Feed:
+        return _chunks(self.task, self.model.blank, self.train, placement)
+
+    def scoring_feed(
+        self, size: InputSize, eval_mode: Windowing, batch_size: int, placement: Placement
+    ) -> Feed:
+        """`make` takes windows of tokens, which `totals` cuts."""
+        return _batches(self.task, self.model.blank, (batch_size, int(size)), placement)
+
+    def validation_batch(self, size: InputSize, count: int) -> Example:
+        choices = len(self.task.tokens("validation")) - int(size) + 1
+        starts = np.random.default_rng(0).choice(choices, min(count, choices), replace=False)
+        return self._batch_of(_cut(self.task.tokens("validation"), starts, int(size)))
+
+    def fitting_batch(self, size: InputSize, keys: PRNGKeyArray, number: int) -> Example:
+        stream, random = self.task.tokens("validation"), np.random.default_rng(number)
+        starts = random.integers(len(stream) - int(size) + 1, size=len(keys))
+        return self._batch_of(_cut(stream, starts, int(size)))
+
+    def probe_batch(self, size: InputSize) -> Example:
+        """Made-up tokens in two documents, since a model may be loaded without its corpus."""
+        tokens = np.random.RandomState(0).randint(self.task.boundary, size=(1, int(size)))
+        tokens[0, int(size) // 4] = self.task.boundary
+        return self._batch_of(tokens.astype(np.int32))
+
+    def shuffled(self, batch: Example) -> Example:
+        """Windows begin anywhere in the text, so they give no position away as they are."""
+        return batch
+
+    def example_of(self, prompt: Prompt, answer: Sequence[int], blanks: int) -> tuple[Example, int]:
+        task, blank = self.task, self.model.blank
+        ids = task.encode(prompt) if isinstance(prompt, str) else prompt
+        asked = checked_ids(ids, task.input_vocab, "prompt")
+        given = checked_ids(answer, task.output_vocab, "answer")
+        window = np.concatenate([asked, given, np.full(blanks, blank)])
+        size = len(window) + 1
+        self.check_span(max(size, self.model.train_tokens), f"this input fills {size:,} slots")
+        return text_example(task, blank, jnp.asarray(window)), size - blanks
+
+    def retagged(self, ids: Int[Array, "T"], tags: dict[str, Array]) -> dict[str, Array]:
+        return self.task.tags_of(ids)
+
+    def continuation(self, prompt: Prompt, sampled: list[int]) -> str | list[int]:
+        """Decoded alone, `sampled` would lose its leading space to a SentencePiece tokenizer."""
+        if not isinstance(prompt, str):
+            return sampled
+        given = self.task.encode(prompt)
+        start, whole = self.task.decode(given), self.task.decode([*given, *sampled])
+        # A stray byte can garble the prompt's last character too.
+        return whole.removeprefix(start) if whole.startswith(start) else self.task.decode(sampled)
+
+    def measure(
+        self, slots: int, at_once: int, model: Model, weights: Weights, example: Example,
+        ctx: Context,
+    ) -> Float[Array, "2 n"]:  # fmt: skip
+        """Each token's loss in nats, and whether it was the likeliest."""
+        window = example.tokens[-slots:]
+        if not self.large_vocab:
+            return _loss_and_hits(model.logits(weights, example, ctx, slots), window)
+        logits = model.logits_by_slot(weights, example, ctx, slots)
+        rows = max(1, HEAD_BLOCK // (at_once * model.output_vocab))
+        return jax.lax.map(
+            lambda at: _loss_and_hits(logits(at), window[at]), jnp.arange(slots), batch_size=rows
+        ).T
+
+    def totals(self, case: Case, settings: EvalSettings, feed: Feed, measure: Measure) -> Sums:
+        task, length = self.task, int(case.size)
+        size = self.scoring_batch(length, settings)
+        stream, index = task.tokens(case.split), np.arange(length)
+        ends, counts = windows(case.eval_mode, length, self.span(settings), settings)
+        sums: Any = 0.0
+        for first in range(0, len(ends), size):
+            filler = (0, max(first + size - len(ends), 0))
+            end, count = (np.pad(a[first : first + size], filler)[:, None] for a in (ends, counts))
+            slots = len(stream) - end - length + index
+            batch = np.asarray(stream[slots], np.int32)
+            own = measure(feed.make(batch), place_of(settings.seed, case.split, length, first))
+            bigram = task.bigram(stream[np.maximum(slots - 1, 0)], batch)
+            shared = np.stack([task.token_bytes[batch], np.ones(batch.shape), bigram], 1)
+            rows = np.concatenate([own, np.broadcast_to(shared, (len(own), *shared.shape))], 2)
+            sums += rows.sum(1, where=(index >= length - count)[:, None])
+        return sums
+
+    def scores(self, case: Case, settings: EvalSettings, totals: Sums) -> list[Score]:
+        """Non-overlapping windows also score each run of positions, named by its last from 1."""
+        length = totals.shape[-1]
+        scores, width = [Score(case.split, length, _metrics(totals))], -(-length // _POSITION_BINS)
+        for first in range(0, length, width) if case.eval_mode == "non_overlapping" else ():
+            metrics = _metrics(totals[..., first : first + width])
+            kept = {name: metrics[name] for name in ("loss", "bits_per_byte")}
+            scores.append(Score(case.split, length, kept, position=min(first + width, length)))
+        return scores
+
+    def report_size(self, settings: EvalSettings) -> tuple[int, float]:
+        lengths, modes = settings.lengths or (), settings.windows
+        positions = sum(min(n, _POSITION_BINS) for n in lengths if "non_overlapping" in modes)
+        return 1 + len(modes), 5 + 2 * positions / (len(lengths) * len(modes))
+
+    def _batch_of(self, tokens: Int[np.ndarray, "B n"]) -> Example:
+        lay_out = functools.partial(text_example, self.task, self.model.blank)
+        return jax.vmap(lay_out, 0, per_example())(jnp.asarray(tokens))
+
+    def _held_out(self) -> int:
+        return min(len(self.task.tokens("validation")), len(self.task.tokens("test")))
+
+
+def _cut(stream: Int[np.ndarray, "N"], starts: Int[np.ndarray, "B"], length: int) -> Any:
+    return np.asarray(stream[starts[:, None] + np.arange(length)], np.int32)
+
+
+def _loss_and_hits(
+    logits: Float[Array, "*n vocab"], targets: Int[Array, "*n"]
+) -> Float[Array, "2 *n"]:
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
+    return jnp.stack([loss, logits.argmax(-1) == targets])
+
+
+def _metrics(sums: Sums) -> dict[str, Float[np.ndarray, "P"]]:
+    nats, right, size, tokens, bigram = sums.sum(-1).T
+    with np.errstate(over="ignore"):
+        perplexity = np.exp(nats / tokens)
+    return {
+        "loss": nats / tokens,
+        "perplexity": perplexity,
+        "bits_per_byte": nats / size / math.log(2),
+        "accuracy": right / tokens,
+        "bigram_bits_per_byte": bigram / size / math.log(2),
+    }
+
+
+@cached_by_task
+def _chunks(task: TextTask, marker: int, train: TrainSettings, placement: Placement) -> Feed:
+    size, length = train.batch_size, train.max_length
+    sharding = placement.sharding(None, "run", "batch")
+    shape = (CHUNK_STEPS, placement.size, size, length)
+    batch = jax.vmap(functools.partial(text_example, task, marker), 0, per_example())
+    program = jit_chunks(jax.vmap(jax.vmap(batch, 0, per_example())), placement)
+
+    def make(seeds: Int[Array, "P"], first: int, stop: int) -> Any:
+        stream, on_host = task.tokens("train"), np.asarray(seeds)
+        tokens, choices = np.zeros(shape, np.int32), len(stream) - length + 1
+        for seed in set(on_host.tolist()):
+            for step in range(first, stop):
+                starts = generator("train", seed, step).integers(choices, size=size)
+                tokens[step - first, on_host == seed] = _cut(stream, starts, length)
+        return program(jax.device_put(tokens, sharding))
+
+    return Feed(make, program.eval_shape(jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding)))
+
+
+@cached_by_task
+def _batches(task: TextTask, marker: int, shape: tuple[int, int], placement: Placement) -> Feed:
+    batch = jax.vmap(functools.partial(text_example, task, marker), 0, per_example())
+    program = jit_batches(batch, placement)
+    return Feed(program, program.eval_shape(jax.ShapeDtypeStruct(shape, np.int32)))

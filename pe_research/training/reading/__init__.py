@@ -1,1 +1,0 @@
-"""Reads a trained model through its taps, and hands NumPy arrays to the diagnostics."""

@@ -1,0 +1,1 @@
+"""The processes of one machine, which train and evaluate units."""

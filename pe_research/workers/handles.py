@@ -1,0 +1,126 @@
+"""Where a worker runs: in this process, or in one of its own that is pinned to some cores."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import jax
+import psutil
+
+from pe_research.errors import UsageError
+from pe_research.workdir.store import Unit
+from pe_research.workers.children import python_path
+from pe_research.workers.job import Report
+from pe_research.workers.worker import Outcome, fail, usable_cores, work_on
+
+_BYTES_PER_WORKER = 2e9
+_RESTARTS = 3  # Beyond those that it takes to halve a unit down to one run.
+# Signals reach workers too, even while they import. Only the sweep should answer them.
+_WORKER = """
+import signal, sys
+for name in {"SIGINT", "SIGTERM", "SIGUSR1"} & vars(signal).keys():
+    signal.signal(getattr(signal, name), signal.SIG_IGN)
+from pe_research.workers.worker import serve
+serve(*sys.argv[1:])
+"""
+
+
+def device_names() -> str:
+    devices = jax.local_devices()
+    return f"{len(devices)} x {devices[0].device_kind}"
+
+
+def worker_limit(asked: int | None) -> int:
+    """One worker drives all accelerators. On a CPU, each core gets one."""
+    if asked is not None and asked < 1:
+        raise UsageError(f"--workers must be 1 or more, not {asked}.")
+    if jax.process_count() > 1:
+        raise UsageError(
+            f"JAX has joined {jax.process_count()} hosts, but workers must be independent. Do not "
+            "call jax.distributed.initialize; on a TPU pod, isolate each host as launch/ does."
+        )
+    if jax.default_backend() != "cpu":
+        if asked and asked > 1:
+            raise UsageError(
+                f"One worker uses all {jax.default_backend()} devices. Omit --workers."
+            )
+        return 1
+    by_memory = max(1, int(psutil.virtual_memory().total / _BYTES_PER_WORKER))
+    return asked or (1 if jax.local_device_count() > 1 else min(len(usable_cores()), by_memory))
+
+
+class WorkerHandle:
+    """A worker in this process."""
+
+    def __init__(self, stopping: threading.Event) -> None:
+        self.stopping, self.pid = stopping, os.getpid()
+
+    def run(self, unit: Unit, report: Report) -> Outcome:
+        return work_on(unit, 1, report, self.stopping)
+
+    def ask_to_stop(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class ProcessHandle(WorkerHandle):
+    """Worker `number` of `workers`. Its process is started again if it dies."""
+
+    def __init__(self, stopping: threading.Event, number: int, workers: int) -> None:
+        super().__init__(stopping)
+        cores = usable_cores()
+        # All get as many, or a unit's rounding would depend on the worker that took it.
+        self._cores = cores[number % len(cores) :: workers][: max(1, len(cores) // workers)]
+        self._workers = workers
+        self._process: subprocess.Popen[str] | None = None
+        self._starting = threading.Lock()
+
+    def run(self, unit: Unit, report: Report) -> Outcome:
+        for _ in range(1 + _RESTARTS + len(unit.runs).bit_length()):
+            with self._starting:
+                if self.stopping.is_set():
+                    return Outcome("paused")
+                if self._process is None or self._process.poll() is not None:
+                    self._process = self._start(unit)
+                self._tell(unit.id)
+            for line in self._process.stdout or ():
+                event = json.loads(line)
+                if "outcome" in event:
+                    return Outcome(*event["outcome"])
+                report(*event["progress"])
+            status = self._process.wait()
+        return fail(unit, f"Its worker kept dying, the last time with status {status}.")
+
+    def ask_to_stop(self) -> None:
+        with self._starting:
+            self._tell("stop")
+
+    def close(self) -> None:
+        with self._starting:
+            if self._process:
+                self._process.kill()
+                self._process.wait()
+
+    def _tell(self, line: str) -> None:
+        if self._process and self._process.stdin:
+            with contextlib.suppress(BrokenPipeError):  # Unbuffered, so nothing is left to fail.
+                os.write(self._process.stdin.fileno(), f"{line}\n".encode())
+
+    def _start(self, unit: Unit) -> subprocess.Popen[str]:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _WORKER, str(unit.workdir), str(self._workers)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": python_path()},
+        )
+        self.pid = process.pid
+        if hasattr(os, "sched_setaffinity"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(process.pid, self._cores)
+        return process

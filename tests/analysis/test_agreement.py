@@ -1,0 +1,185 @@
+"""`report --against`: planted reruns, simulated ones, and a real workdir."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import simulations
+from language_frames import extend, text
+from run_frames import frames, on_grid, run
+
+from pe_research import analysis
+from pe_research.analysis import agreement
+from pe_research.analysis.agreement_text import agreement_text
+from pe_research.analysis.recorded import read_recorded
+from pe_research.cli import main
+from pe_research.errors import UsageError
+
+ROOT = Path(__file__).parents[2]
+
+
+def seeds(*values, first=0, **changes):
+    return [run({10: 1.0, 20: v}, seed=first + n, **changes) for n, v in enumerate(values)]
+
+
+def record(*made, settings=()):
+    runs, curves = frames(*made)
+    named = runs[["run_id", "task", "model", "encoding", "seed", "learning_rate", *settings]]
+    return curves.merge(named, on="run_id")
+
+
+def verdicts(rerun, recorded):
+    return list(agreement(*frames(*rerun), recorded)["verdict"])
+
+
+RECORD = record(*seeds(0.60, 0.62, 0.64))
+
+
+@pytest.mark.parametrize(
+    ("values", "verdict"),
+    [
+        ((0.65, 0.61, 0.66), "agrees"),
+        ((0.66,), "agrees"),
+        ((0.40, 0.42, 0.41), "differs"),
+        ((0.90, 0.92, 0.91), "differs"),
+        ((0.1,), "differs"),
+        ((0.45,), "unclear"),
+    ],
+)
+def test_other_seeds_agree_within_their_spread(values, verdict):
+    table = agreement(*frames(*seeds(*values, first=5)), RECORD)
+    assert list(table["verdict"]) == [verdict]
+    assert ("agrees" in agreement_text(table)) == (verdict == "agrees")
+
+
+def test_a_small_gap_without_spread_is_no_alarm_and_a_large_one_no_agreement():
+    assert verdicts(seeds(0.99), record(*seeds(1.0, 1.0, 1.0))) == ["agrees"]
+    assert verdicts(seeds(0.9), record(*seeds(0.5))) == ["unclear"]
+
+
+def test_a_split_that_other_seeds_show_too_is_unclear_until_there_are_many():
+    mixed = seeds(1.0, 0.48, 1.0, encoding="b")
+    for count, verdict in [(3, "unclear"), (6, "differs")]:
+        recorded = record(*seeds(*[1.0] * count), *mixed)
+        assert verdicts(seeds(*[0.5] * count) + mixed, recorded) == [verdict, "agrees"]
+
+
+def test_other_tasks_excuse_a_split_of_new_seeds_but_not_many_splits():
+    mixed = seeds(1.0, 0.48, 1.0, task="z")
+
+    def made(value, names="a", first=0):
+        return [one for n in names for one in seeds(*[value] * 3, encoding=n, first=first)] + mixed
+
+    assert verdicts(made(0.5), record(*made(1.0))) == ["differs", "agrees"]
+    assert verdicts(made(0.5, first=3), record(*made(1.0))) == ["unclear", "agrees"]
+    assert verdicts(made(0.5, "ab", 3), record(*made(1.0, "ab"))) == ["differs"] * 2 + ["agrees"]
+
+
+def test_shifts_extensions_and_losses_are_matched_and_the_place_is_named():
+    def made(value):
+        return [on_grid(one, {(0.1, 20): 1.0, (0.9, 20): value}) for one in seeds(0.5, 0.5)]
+
+    table = agreement(*frames(*made(0.25)), record(*made(0.75)))
+    assert list(table.loc[0, ["recorded", "rerun", "points"]]) == [0.75, 0.25, 6]
+    assert "at density 0.9, length 20" in agreement_text(table)
+
+    def read(bits):
+        runs = [text({256: bits + n / 100}, seed=n) for n in range(3)]
+        return [text({256: 3.0}, seed=n) for n in range(3)] + [extend(r, "e") for r in runs]
+
+    assert verdicts(read(2.0), record(*read(2.5))) == ["agrees", "differs"]
+    assert verdicts(read(np.nan), record(*read(2.5))) == ["agrees", "differs"]
+    assert verdicts(read(np.nan), record(*read(np.nan))) == ["agrees", "agrees"]
+
+
+@pytest.mark.parametrize(
+    ("rerun", "note"),
+    [
+        (seeds(0.62, encoding="b"), "not run here"),
+        (seeds(0.62, learning_rate=0.01), "learning_rate=0.01"),
+        (seeds(0.62, model__width=64), "model.width=64"),
+        (seeds(0.62, protocol="other"), "protocol here is other"),
+        (seeds(0.62, status="running"), "not finished"),
+        ([run({40: 0.62})], "x here is 40"),
+    ],
+)
+def test_what_cannot_be_compared_never_agrees(rerun, note):
+    table = agreement(*frames(*rerun), record(*seeds(0.6, 0.64), settings=["model.width"]))
+    assert list(table["verdict"]) == ["not compared"]
+    assert note in agreement_text(table) and "agrees" not in agreement_text(table)
+
+
+def test_a_part_is_compared_and_the_rest_is_counted():
+    recorded = record(*seeds(0.6, 0.64), *seeds(0.6, 0.64, task="z")).query("metric != 'loss'")
+    words = agreement_text(agreement(*frames(run({20: 0.62})), recorded))
+    assert "1 of 2 recorded configurations, at 1 of 4 points" in words
+
+
+def test_settings_that_the_record_lacks_are_not_pooled():
+    rerun = seeds(0.6, 0.62) + seeds(0.1, 0.12, model__width=64)
+    assert verdicts(rerun, RECORD) == ["agrees"]
+    table = agreement(*frames(*rerun), RECORD.drop(columns="run_id")).set_index("settings")
+    assert table["verdict"].to_dict() == {"model.width=32": "agrees", "model.width=64": "differs"}
+    assert "run ids differ" in agreement_text(agreement(*frames(*rerun[2:]), RECORD))
+
+
+def test_a_rerun_that_only_diverges_differs():
+    assert verdicts([run(status="diverged")], RECORD) == ["differs"]
+    table = agreement(*frames(*seeds(0.62), run(seed=1, status="diverged")), RECORD)
+    assert "1 diverged" in agreement_text(table)
+
+
+def test_specs_match_however_they_are_written():
+    rerun = seeds(0.62, task="bucket_sort", encoding="rope(base=500)")
+    rerun = [extend(one, "yarn(factor=4)") for one in rerun]
+    other = {"task": "bucket_sort()", "encoding": "rope(base = 500.0)"}
+    assert verdicts(rerun, RECORD.assign(**other, extension="yarn(factor=4.0)")) == ["agrees"]
+    assert verdicts(rerun, RECORD.assign(**other, extension="yarn(factor=8)")) == ["not compared"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda rows: rows.drop(columns="split"), "lacks split"),
+        (lambda rows: rows[:0], "no scores"),
+        (lambda rows: rows.assign(value=100 * rows["value"]), "line 2 .* share"),
+        (lambda rows: rows.assign(value="0,6"), "'0,6' on line 2"),
+        (lambda rows: rows.assign(seed=None), "seed is ''"),
+        (lambda rows: rows.assign(seed=0), "Line 6 .* second score"),
+        (lambda rows: rows.assign(**{"model.wdith": 1}), "not a setting"),
+    ],
+)
+def test_a_bad_record_is_refused(spoil, message, tmp_path):
+    spoil(RECORD).to_csv(tmp_path / "curves.csv", index=False)
+    with pytest.raises(UsageError, match=message):
+        agreement(*frames(*seeds(0.62)), tmp_path / "curves.csv")
+
+
+def test_false_alarms_are_rare_and_a_fallen_curve_is_found():
+    for shape in ("normal", "seeds break at different lengths", "some solve"):
+        assert simulations.verdicts(shape, (3, 3), trials=50)[0] <= 0.11  # 5% and 2 errors.
+    assert simulations.verdicts("normal", (3, 3), drop=0.3, trials=30)[0] >= 0.9
+
+
+def test_the_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(analysis, "render_report", lambda *_: {})
+    workdir, path = tmp_path / "out", tmp_path / "recorded.csv"
+    shutil.copytree(ROOT / "tests/formats/1/workdir", workdir)
+    command = ["report", "--workdir", str(workdir), "--against", str(path)]
+    recorded = pd.read_csv(ROOT / "tests/formats/1/curves.csv").round({"value": 4})
+    assert main(command) == 2
+    recorded.assign(learning_rate=0.5).to_csv(path)
+    assert main(command) == 2 and not (workdir / "runs.csv").exists()
+    assert "agrees" not in "".join(capsys.readouterr())
+    recorded.to_csv(path, encoding="utf-8-sig", lineterminator="\r\n", index=False)
+    assert main(command) == 0 and "rerun agrees" in capsys.readouterr().out
+    assert len(list((workdir / "tables").iterdir())) == 12
+    assert len(pd.read_csv(workdir / "tables/curve_means.csv"))
+    recorded.query("metric == 'loss'").assign(value=1e6).to_csv(path)
+    assert main(command) == 1 and "DIFFERS" in capsys.readouterr().out
+
+
+def test_the_experiments_records_can_be_read():
+    assert all(len(read_recorded(path)) for path in ROOT.glob("experiments/*/curves.csv"))

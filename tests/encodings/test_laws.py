@@ -1,0 +1,148 @@
+"""Every discovered encoding obeys the laws of `pe-research check`, and two more.
+
+`make test` runs them on one method for each hook, and `make test-all` on all but the closed-form
+extensions, which have test_closed_forms.py.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from closed_forms import TESTED_ALONE
+
+from pe_research.checking import laws
+from pe_research.checking.field_subject import FieldSubject
+from pe_research.checking.grid_subject import GridSubject
+from pe_research.checking.subject import Subject
+from pe_research.core import attend, make_key
+from pe_research.core.composition import Composed
+from pe_research.encodings import parse_encoding
+from pe_research.sweep import check
+
+HOOKS = (
+    "example positions embed start_state block qk_input pairwise mask qkv dot bias logits weights "
+    "mix output update_state loss constrain"
+)
+# Between them these override every hook.
+QUICK = [
+    "randomized(max_position=256, per_layer=True, distances=True)+shaw(clip=9)+shortformer+kerple",
+    "anchor+sigma_gpt+peg+path(forget_gate=True)+rope(layers=[1])",
+    "tape+cope+stick_breaking",
+    "seqpe(layers=[1])+aft(layers=[0])",
+]
+VARIANTS = [
+    "randomized(sort=False)+learned+rope(layout='half', rotary_width=4)+ntk(layers=[1])",
+    "randomized(per_example=True, distances=True, clamp_right=True)+transformer_xl",
+    "randomized(distances=True)+t5(unscaled=True, buckets=8, max_distance=20)+alibi(split=True)",
+    "randomized+xpos+kerple(variant='power')+seqpe(use='product', shared=False)",
+    "bipe(between='alibi', separators=[1, 2], max_intra=4)+cope(shared=True, separate_keys=True)",
+    "anchor+fox+cable(variant='softplus')+stick_breaking(include_self=True)",
+    "grouped(wait=2)+convergent+sandwich+bam(start='alibi', learn_location=True)",
+    "alibi+rope+self_extend+alibi_interpolation(factor=2)+sliding_window(window=12)",
+    "table_interpolation+attention_buckets(bases=[9, 1e4])+head_temperature+attention_alignment",
+    "rope+alibi+hidden_scale",
+    "rope+alibi+attnrank",
+    "directional_walk(use='pairs')+lcp(curvature='forman')",
+    "plucker(form='point')+poly",
+]
+CASES = QUICK + [pytest.param(spec, marks=pytest.mark.slow) for spec in [*TESTED_ALONE, *VARIANTS]]
+
+
+def test_the_quick_cases_cover_every_hook():
+    for hook in HOOKS.split():
+        assert any(parse_encoding(spec).overrides(hook) for spec in QUICK), hook
+
+
+@pytest.mark.parametrize("spec", CASES)
+def test_the_laws_hold(spec):
+    findings = list(check(spec))
+    least = 2 if findings[0].model == "field" else 5
+    assert len(findings) >= least and not [finding for finding in findings if finding.problem]
+
+
+def test_dropout_masks_are_the_same_with_a_cache_and_with_padding(monkeypatch):
+    monkeypatch.setattr(Subject, "dropout", 0.3)
+    subject = Subject(parse_encoding("sinusoidal"), "decoder")
+    assert not laws.cache_agrees(subject) and not laws.padding_changes_nothing(subject)
+    without = subject.logits_with(settings=dataclasses.replace(subject.model.settings, dropout=0.0))
+    assert abs(without - subject.expected).max() > 0.1
+
+
+def own_layer(subject, encoding):
+    """One layer of a model that knows nothing of ours."""
+    example, heads = subject.example, subject.model.dims.heads
+
+    def layer(tree, x):
+        ctx, shared, params = subject.context(example), tree["shared"], encoding.params_at(tree, 0)
+        at_input, ctx = encoding.locate(shared, ctx, None), encoding.locate(params, ctx, 0)
+        kept = x * (subject.kind == "field")  # A field's features take the place of its input.
+        x = encoding.block(params, kept + encoding.embed(shared, x, at_input), ctx.replace(layer=1))
+        ctx = ctx.with_keys(x=x, state=encoding.start_state(shared, at_input))
+        ctx = ctx.replace(kernels=jnp.stack([jnp.eye(x.shape[-1])] * 2))
+        qk, v = (a.reshape(len(x), heads, -1) for a in (encoding.qk_input(params, x, ctx), x))
+        return jnp.mean(attend(encoding, params, qk, qk, v, ctx).out ** 2)
+
+    xs = jax.random.normal(make_key(0), (1, 3, subject.tokens(example), subject.model.dims.width))
+    tree = jax.jit(lambda key: encoding.init_all(key, subject.model.dims))(make_key(0))
+    return (
+        layer,
+        jax.tree.map(lambda a: a + 0.1 * np.cos(np.arange(a.size)).reshape(a.shape), tree),
+        xs,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretched(Composed):
+    """Scales the positions at the input, those in the layers, and the distances, each apart."""
+
+    by: object = None
+
+    def at_layer(self, layer):
+        return self
+
+    def positions(self, params, pos, ctx):
+        return pos * self.by[0 if ctx.layer is None else 1]
+
+    def pairwise(self, params, distance, ctx):
+        return (ctx.queries.coords[:, None] - ctx.keys.coords) * self.by[2]
+
+
+def with_reader(spec):
+    encoding = parse_encoding(spec)
+    encoding = parse_encoding(f"{spec}+sinusoidal") if encoding.unread_schemes else encoding
+    if encoding.works_on == ("fields",):
+        return FieldSubject(encoding, "field"), encoding
+    if "edges" in encoding.needs_tags:
+        return Subject(encoding, "encoder"), encoding
+    if "sequences" not in encoding.works_on:
+        return GridSubject(encoding, "vit"), encoding
+    return Subject(encoding, "encoder" if "split" in spec else "decoder"), encoding
+
+
+@pytest.mark.parametrize("spec", CASES)
+def test_hooks_work_in_another_model_under_jit_vmap_grad_and_pmap(spec):
+    layer, tree, xs = own_layer(*with_reader(spec))
+    grad = jax.value_and_grad(layer, argnums=1)
+    values, grads = jax.pmap(jax.vmap(grad, (None, 0)), in_axes=(None, 0))(tree, xs)
+    value, gradient = jax.jit(grad)(tree, xs[0, 2])
+    np.testing.assert_allclose(values[0, 2], value, rtol=1e-5, atol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(grads[0, 2], gradient, rtol=1e-5, atol=1e-5, equal_nan=False)
+    assert np.abs(gradient).max() > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [n for n, cls in TESTED_ALONE.items() if not cls().overrides("positions")]
+)
+def test_a_method_reads_positions_where_it_says_it_does(name):
+    """`reads` decides which compositions are refused as having no effect."""
+    subject, encoding = with_reader(name)
+    _, tree, xs = own_layer(subject, encoding)
+    stretched = jax.jit(
+        lambda by: own_layer(subject, Stretched(encoding.parts, by))[0](tree, xs[0, 0])
+    )
+    readings = zip(("input_pos", "layer_pos", "distance"), 1 + np.eye(3), strict=True)
+    read = {reading for reading, by in readings if stretched(by) != stretched(np.ones(3))}
+    assert read == {reading for part in encoding.parts for reading in part.reads}

@@ -1,0 +1,59 @@
+"""The speed benchmark still runs and counts rightly, and the docs show what it recorded."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+from tiny import TINY, recipe_of
+
+from pe_research.core import make_key
+from pe_research.training.modalities.sequences import SequenceSampler
+from pe_research.training.step import batch_loss
+
+ROOT = Path(__file__).parents[2]
+FOLDER = ROOT / "experiments/speed"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    yield importlib.import_module
+    for file in FOLDER.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
+def test_the_pages_show_the_records(script):
+    tables = script("tables").markdown(json.loads((FOLDER / "speed.json").read_text()))
+    assert tables in (ROOT / "docs/speed.md").read_text()
+    cost = script("cost")
+    assert cost.PAGE.read_text() == cost.page(json.loads(cost.RECORD.read_text()))
+
+
+def test_the_ratio_is_a_median_over_rounds_of_geometric_means(script):
+    rounds = [{"a": 2, "b": 8}, {"a": 1, "b": 9}, {"a": 10, "b": 10}]
+    common = {"place": "machine", "members": 1, "released": 1, "share": 0.5, "peak": 1e9}
+    samples = [common | {"task": t, "ours": rate} for each in rounds for t, rate in each.items()]
+    about = dict.fromkeys(["processor", "cores", "devices", "jax"])
+    text = script("tables").markdown({"machine": about, "rates": samples})
+    assert "| Geometric mean |  |  | 4.00 (3.00-10.00) | 50% (50%-50%) |" in text
+
+
+def test_the_useful_operations_are_most_of_those_that_the_compiler_counts(script):
+    model = {"model__layers": 2, "model__width": 256, "model__dropout": 0.0}
+    recipe, key = recipe_of(encoding="none", train__max_length=30, **model), make_key(0)
+    batch = jax.eval_shape(SequenceSampler.of(recipe, 30, 8).batch, key, 30)
+    grad = jax.grad(lambda weights, batch: batch_loss(recipe, 30, weights, batch, key, 0)[0])
+    counted = jax.jit(grad).lower(jax.eval_shape(recipe.model.init, key), batch).cost_analysis()
+    assert 0.97 < script("workloads").useful_flops(recipe, 30) / counted["flops"] < 1
+
+
+@pytest.mark.slow
+def test_our_side_runs(script, tmp_path, monkeypatch):
+    workload, ours = script("workloads").WORKLOADS[2], script("ours")
+    config = TINY | {"train": TINY["train"] | {"max_length": 40, "steps": 2000}}
+    monkeypatch.setattr(type(workload), "config", lambda _: config)
+    assert ours.rate(workload, 2, 1) > 0
+    assert 0 < ours.overhead(TINY, tmp_path) < 1
