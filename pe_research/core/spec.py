@@ -21,6 +21,9 @@ class Named(Options):
     """Something that a spec can name. Its fields are the spec's keyword arguments."""
 
     name: ClassVar[str]
+    # Raise it to declare a change of behaviour that a short numeric probe cannot see, such as one
+    # that acts only late in training. It is no part of specs or run ids.
+    version: ClassVar[int] = 0
 
     @classmethod
     def declaration_fault(cls) -> str:
