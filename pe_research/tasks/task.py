@@ -59,6 +59,11 @@ class Task(Named):
         return ""
 
     @property
+    def left_out(self) -> int:
+        """Held-out tokens or images that are not scored, because the training data has them too."""
+        return 0
+
+    @property
     def note(self) -> str:
         """What a user should hear of its data before training."""
         return ""

@@ -2,7 +2,8 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -41,6 +42,8 @@ class Score(NamedTuple):
     size: InputSize
     metrics: dict[str, Float[np.ndarray, "P"]]
     position: int | None = None  # If it is the score of some positions only.
+    # What qualifies the metrics: `non_finite` and `seen_in_training`, where they are known.
+    counts: Mapping[str, Float[np.ndarray, "P"]] = MappingProxyType({})
 
 
 @dataclasses.dataclass(frozen=True)
