@@ -74,6 +74,11 @@ def agreement(
     return pd.DataFrame(rows, columns=_COLUMNS).astype(types)
 
 
+def is_confirmed(agreement: pd.DataFrame) -> bool:
+    """Whether the rerun reproduces the record, given the rows of `agreement`."""
+    return set(agreement["verdict"]) - {NOT_COMPARED} == {luck.AGREES}
+
+
 def _scores(runs: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
     rows = curves.reindex(columns=["run_id", *WAY, *PLACE, "value"])
     rows = rows.assign(**{name: each_distinct(rows[name], str) for name in ("extension", "axis2")})

@@ -13,6 +13,8 @@ _FORMATS = ("csv", "markdown", "latex")
 _TITLES = {"best_of_n": "best of n (chosen on test)"}
 _EXACT = {"learning_rate", "x", "breaks_at", "longest_length"}  # Not scores, so not rounded.
 _ROWS_ON_A_PAGE = 40
+# Text that already has an apostrophe before a formula gets another, so that it can be read back.
+_FORMULA = re.compile(r"'*(\s*[=+@-]|[\t\r])")
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -93,11 +95,17 @@ def _cell(value: Any, is_exact: bool = True) -> str:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if isinstance(value, int | float):
-        return value
-    text = _cell(value)
-    return f"'{text}" if re.match(r"\s*[=+@-]", text) else text
+    return value if isinstance(value, int | float) else spreadsheet_safe(_cell(value))
+
+
+def spreadsheet_safe(text: str) -> str:
+    """A CSV cell that a spreadsheet shows as text, even if it starts like a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def original_text(cell: str) -> str:
+    """The inverse of `spreadsheet_safe`."""
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 def markdown_text(text: str) -> str:

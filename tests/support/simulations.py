@@ -94,7 +94,7 @@ def verdicts(
                     same_seeds,
                 )
             )
-        found = {verdict.word for verdict in luck.loss_and_counts(every)[: 1 if drop else None]}
+        found = {verdict.word for verdict in luck.judge(every)[: 1 if drop else None]}
         words.append((luck.DIFFERS in found, luck.UNCLEAR in found and luck.DIFFERS not in found))
     return tuple(np.mean(words, axis=0))
 
