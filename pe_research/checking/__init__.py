@@ -21,14 +21,16 @@ class Finding:
     problem: str  # What failed and where. Empty if the law holds.
 
 
+def subject_for(encoding: Composed, kind: str) -> Subject:
+    return {"vit": GridSubject, "field": FieldSubject}.get(kind, Subject)(encoding, kind)
+
+
 def run_laws(encoding: Composed) -> Iterator[Finding]:
     """A finding for each law that applies, in each model that accepts the encoding."""
     subjects, refusals = [], []
     for kind in sorted(kinds_for(encoding)) or ["decoder"]:
         try:
-            subjects.append(
-                {"vit": GridSubject, "field": FieldSubject}.get(kind, Subject)(encoding, kind)
-            )
+            subjects.append(subject_for(encoding, kind))
         except UsageError as error:
             refusals.append(error)
     if not subjects:

@@ -1,8 +1,9 @@
 """The encoding contract: all that a new method, or a model of your own, needs to import."""
 
 from pe_research.core.attention import attend
+from pe_research.core.composition import compose
 from pe_research.core.context import Context, Dims
-from pe_research.core.encoding import Encoding, Keys, Params, Queries, Scores, Setup
+from pe_research.core.encoding import QKV, Encoding, Keys, Params, Queries, Scores, Setup
 from pe_research.core.example import Example
 from pe_research.core.extension import Extension
 from pe_research.core.options import Count, Natural, NonNegative, Positive, Size
@@ -10,7 +11,7 @@ from pe_research.core.random import derive, make_key
 from pe_research.errors import UsageError
 
 __all__ = [
-    "Context", "Count", "Dims", "Encoding", "Example", "Extension", "Keys", "Natural",
+    "QKV", "Context", "Count", "Dims", "Encoding", "Example", "Extension", "Keys", "Natural",
     "NonNegative", "Params", "Positive", "Queries", "Scores", "Setup", "Size", "UsageError",
-    "attend", "derive", "make_key",
+    "attend", "compose", "derive", "make_key",
 ]  # fmt: skip

@@ -14,8 +14,6 @@ from pe_research.core.softmax_attention import softmax_attention
 
 Value = TypeVar("Value")
 
-_NEED_WEIGHTS = ("dot", "logits", "weights", "mix")
-
 
 class Attended(NamedTuple):
     out: Queries
@@ -61,12 +59,13 @@ def attend(
 ) -> Attended:
     """Attention for the queries of `ctx`. `query_block` rows at a time keeps memory linear.
 
-    `fused` takes a faster way where the encoding allows, which has no forward-mode derivative.
+    `fused` uses a faster kernel where the encoding allows. It has no forward-mode derivative.
     """
     encoding = encoding.at_layer(ctx.layer)
     _, _, q, k, v, _ = ctx.tap("attention", Call(encoding, params, q, k, v, ctx))
-    is_plain = not any(map(encoding.overrides, _NEED_WEIGHTS)) and not ctx.keys.state.size
-    attend_rows = _attend_fused if fused and is_plain else _attend_rows
+    needs_weights = any(hook.needs_weights for hook in encoding.hooks.values())
+    can_fuse = not needs_weights and not ctx.keys.state.size
+    attend_rows = _attend_fused if fused and can_fuse else _attend_rows
     if query_block is None or query_block >= len(q):
         return attend_rows(encoding, params, q, k, v, ctx)
 

@@ -1,47 +1,20 @@
-"""`a + b`: an encoding that runs the hooks of its parts in turn."""
+"""`a + b`: an encoding that combines the hooks of its parts, as `hooks.HOOKS` says."""
 
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, get_args
 
 from jaxtyping import PRNGKeyArray
 
 from pe_research.core.context import Context, Dims
-from pe_research.core.encoding import Encoding, Keys, Params, Queries, Setup, Space
+from pe_research.core.encoding import QKV, Encoding, Keys, Params, Queries, Setup, Space
 from pe_research.core.example import Example
+from pe_research.core.hooks import HOOKS, Hook
 from pe_research.core.random import derive
 from pe_research.errors import UsageError
-
-_IN_TURN = (
-    "example",
-    "regrid",
-    "objective",
-    "positions",
-    "embed",
-    "block",
-    "qk_input",
-    "pairwise",
-    "mask",
-    "qkv",
-    "logits",
-    "output",
-)
-_IN_LAYERS = {
-    "block",
-    "qk_input",
-    "pairwise",
-    "mask",
-    "qkv",
-    "dot",
-    "bias",
-    "logits",
-    "weights",
-    "mix",
-    "output",
-    "update_state",
-}
-_ONE_OWNER = ("start_state", "dot", "weights", "update_state", "activation")
 
 Part = TypeVar("Part")
 
@@ -59,15 +32,12 @@ def compose(*encodings: Encoding) -> "Composed":
                 f"{name} appears twice in {'+'.join(names)}. Keep one, and write an extension "
                 "after the method that it extends."
             )
-    for hook in _ONE_OWNER:
-        for a, b in itertools.combinations([part for part in parts if part.overrides(hook)], 2):
-            if (
-                hook == "start_state"
-                or not (a.layers and b.layers)
-                or set(a.layers) & set(b.layers)
-            ):
+    for a, b in itertools.combinations(parts, 2):
+        in_other_layers = a.layers and b.layers and not set(a.layers) & set(b.layers)
+        for name, hook in _shared_hooks(a, b).items():
+            if hook.composition == "one owner" and not (hook.in_layers and in_other_layers):
                 raise UsageError(
-                    f"{a.name} and {b.name} cannot be combined: each replaces `{hook}`. Keep one, "
+                    f"{a.name} and {b.name} cannot be combined: each replaces `{name}`. Keep one, "
                     "or give them different layers."
                 )
     return Composed(tuple(_in_canonical_order(list(parts))))
@@ -83,12 +53,16 @@ def params_of(part: Encoding, params: Params) -> Params:
     return {name.removeprefix(prefix): a for name, a in params.items() if name.startswith(prefix)}
 
 
+def _shared_hooks(a: Encoding, b: Encoding) -> dict[str, Hook]:
+    return {name: hook for name, hook in a.hooks.items() if b.overrides(name)}
+
+
 def _in_canonical_order(parts: list[Encoding]) -> Iterator[Encoding]:
     """Position schemes first, then by name; but as written wherever the order matters."""
 
     def must_follow(part: Encoding, earlier: Encoding) -> bool:
-        shared = any(part.overrides(hook) and earlier.overrides(hook) for hook in _IN_TURN)
-        return shared or part.overrides("attach")
+        shared = _shared_hooks(part, earlier).values()
+        return any(hook.composition == "chained" for hook in shared) or part.overrides("attach")
 
     parts.sort(key=lambda part: not part.overrides("positions"))
     while parts:
@@ -98,54 +72,11 @@ def _in_canonical_order(parts: list[Encoding]) -> Iterator[Encoding]:
         yield first
 
 
-def _chained(hook: str) -> Callable[..., Any]:
-    """Each part gets what the one before returned."""
-
-    def run(self: "Composed", params: Params, value: Any, *rest: Any) -> Any:
-        if hook not in ("regrid", "positions"):
-            self._require_positions(rest[-1])
-        for part, own in self._users(hook, params):
-            value = getattr(part, hook)(own, value, *rest)
-        return value
-
-    return run
-
-
-def _summed(hook: str) -> Callable[..., Any]:
-    """The parts' results add up. With one owner, that is its result."""
-
-    def run(self: "Composed", params: Params, *rest: Any) -> Any:
-        self._require_positions(rest[-1])
-        terms = [getattr(part, hook)(own, *rest) for part, own in self._users(hook, params)]
-        return sum(terms[1:], terms[0]) if terms else getattr(Encoding, hook)(self, params, *rest)
-
-    return run
-
-
 @dataclasses.dataclass(frozen=True)
 class Composed(Encoding):
     """Parameters are named `part.parameter`, so adding a part changes no other's."""
 
     parts: tuple[Encoding, ...] = ()
-
-    regrid = _chained("regrid")
-    positions = _chained("positions")
-    embed = _chained("embed")
-    block = _chained("block")
-    qk_input = _chained("qk_input")
-    pairwise = _chained("pairwise")
-    mask = _chained("mask")
-    logits = _chained("logits")
-    output = _chained("output")
-    objective = _chained("objective")
-    start_state = _summed("start_state")
-    dot = _summed("dot")
-    bias = _summed("bias")
-    weights = _summed("weights")
-    mix = _summed("mix")
-    update_state = _summed("update_state")
-    activation = _summed("activation")
-    loss = _summed("loss")
 
     @property
     def spec(self) -> str:
@@ -190,11 +121,11 @@ class Composed(Encoding):
 
     def check(self, setup: Setup) -> None:
         for part in self.parts:
-            _check_space(part, setup)
-        for scheme in self.unread_schemes:
+            _check_model(part, setup)
+        if unread := self.unread_schemes:
             raise UsageError(
-                f"{scheme.name} only chooses positions, and nothing here reads them. Add an "
-                f"encoding that does, as in {scheme.name}+rope."
+                f"{unread[0].name} only chooses positions, and nothing here reads them. Add an "
+                f"encoding that does, as in {unread[0].name}+rope."
             )
         # A new grid is made before all else, so every other part must be told of it.
         for part in sorted(self.parts, key=lambda part: not part.overrides("regrid")):
@@ -229,9 +160,7 @@ class Composed(Encoding):
             example = part.example(example, ctx)
         return example
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         self._require_positions(ctx)
         replaced = {part.replaces_qkv_of for part in self.parts}
         for part, own in self._users("qkv", params):
@@ -249,29 +178,56 @@ class Composed(Encoding):
                 yield part, params_of(part, params)
 
 
+def _combined(name: str) -> Callable[..., Any]:
+    """`Composed`'s method for a hook that takes `params` first and `ctx` last."""
+
+    def run(self: Composed, params: Params, *arguments: Any) -> Any:
+        if name not in ("regrid", "positions"):
+            self._require_positions(arguments[-1])
+        calls = [functools.partial(getattr(p, name), own) for p, own in self._users(name, params)]
+        if not calls:
+            return getattr(Encoding, name)(self, params, *arguments)
+        if HOOKS[name].composition != "chained":  # The sum over one owner is its result.
+            return functools.reduce(operator.add, (call(*arguments) for call in calls))
+        value, *rest = arguments
+        for call in calls:
+            value = call(value, *rest)
+        return value
+
+    return run
+
+
+for _name in HOOKS.keys() - vars(Composed).keys():
+    setattr(Composed, _name, _combined(_name))
+Encoding.__add__ = compose
+
+
 def _is_scheme(part: Encoding) -> bool:
     """A part with an objective of its own only withholds positions while that lasts."""
     return part.overrides("positions") and not part.overrides("objective")
 
 
-def _check_space(part: Encoding, setup: Setup) -> None:
-    if setup.is_field:
-        if "fields" not in part.works_on:
-            raise UsageError(
-                f"{part.name} is for a Transformer. `pe-research list encodings` shows which suit "
-                "a field; one of your own says so in `works_on`."
-            )
-        return
-    if part.works_on == ("fields",):
+def _check_model(part: Encoding, setup: Setup) -> None:
+    if setup.is_field and "fields" not in part.works_on:
+        raise UsageError(
+            f"{part.name} is for a Transformer. `pe-research list encodings` shows which suit "
+            "a field; one of your own says so in `works_on`."
+        )
+    if not setup.is_field and part.works_on == ("fields",):
         raise UsageError(f"{part.name} is for a coordinate network. Set model.kind to 'field'.")
     if setup.grid and "grids" not in part.works_on:
         raise UsageError(
             f"{part.name} is for sequences, and has no form for a grid of patches. `pe-research "
             "list encodings` shows which suit a vit; one of your own says so in `works_on`."
         )
-    needs_grid = part.overrides("regrid") or part.overrides("objective")
-    if not setup.grid and (needs_grid or "sequences" not in part.works_on):
+    if setup.model in ("encoder", "decoder") and "sequences" not in part.works_on:
         raise UsageError(f"{part.name} is for images. Set model.kind to 'vit'.")
+    for name, hook in part.hooks.items():
+        if setup.model not in hook.models:
+            raise UsageError(
+                f"{part.name} defines `{name}`, which model.kind {setup.model!r} never calls. "
+                f"Remove that hook, or set model.kind to {' or '.join(map(repr, hook.models))}."
+            )
 
 
 def _check_layers(part: Encoding, parts: tuple[Encoding, ...], dims: Dims) -> None:
@@ -282,7 +238,7 @@ def _check_layers(part: Encoding, parts: tuple[Encoding, ...], dims: Dims) -> No
                 f"Nothing reads {part.name}'s positions in the layers {list(part.layers)}. "
                 "Change or remove its option `layers`."
             )
-    if part.layers and not any(part.overrides(hook) for hook in _IN_LAYERS):
+    if part.layers and not any(hook.in_layers for hook in part.hooks.values()):
         raise UsageError(f"{part.name} does not act in layers. Remove its option `layers`.")
     if part.layers and max(part.layers) >= dims.layers:
         raise UsageError(

@@ -1,12 +1,13 @@
 """The encoding contract: hooks that each default to plain attention.
 
-The one law: an output row depends only on its query and on the keys it may see. Dense attention,
-attention in query blocks and cached decoding are then the same call with fewer rows.
+An output row must depend only on its query and on the keys that it may see. Dense attention,
+attention in query blocks and decoding with a KV cache are then the same call with fewer rows.
 """
 
 import dataclasses
 import difflib
 import math
+from collections.abc import Callable
 from typing import ClassVar, Literal, get_args
 
 import jax
@@ -15,6 +16,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from pe_research.core.context import Context, Dims
 from pe_research.core.example import Example
+from pe_research.core.hooks import HOOKS, Hook, ModelKind
 from pe_research.core.options import Natural
 from pe_research.core.random import derive
 from pe_research.core.spec import Named
@@ -24,6 +26,7 @@ Params = dict[str, Array]
 Queries = Float[Array, "Q H Dh"]
 Keys = Float[Array, "K H Dh"]
 Scores = Float[Array, "H Q K"]
+QKV = tuple[Queries, Keys, Keys]
 Evidence = Literal["authors' code", "library", "paper", "abstract", "not stated"]
 Reading = Literal["input_pos", "layer_pos", "distance"]
 Space = Literal["sequences", "grids", "fields"]
@@ -43,6 +46,12 @@ class Setup:
     steps: int | None = None  # Of training, if known.
     tags: tuple[str, ...] = ()
     partners: tuple["Encoding", ...] = ()  # The methods that it is composed with.
+
+    @property
+    def model(self) -> ModelKind:
+        if self.is_field:
+            return "field"
+        return "vit" if self.grid else "decoder" if self.dims.causal else "encoder"
 
     def require_rising(self, name: str) -> None:
         """For a method that takes every visible key to be at a distance of 0 or more."""
@@ -65,20 +74,23 @@ class Setup:
 class Encoding(Named):
     """A frozen dataclass of options over pure JAX functions, written for one example.
 
-    Hooks are listed in the order in which a model calls them. `params` holds the method's shared
-    parameters and those of the present layer.
+    In a hook, `params` holds the method's shared parameters and those of the present layer.
     """
 
     paper: ClassVar[str] = ""
     evidence: ClassVar[Evidence] = "not stated"  # What the implementation is checked against.
     shift_invariant: ClassVar[bool] = False  # Adding a constant to all positions changes nothing.
     no_gradient: ClassVar[tuple[str, ...]] = ()  # Parameters that are meant to get none.
-    default_partner: ClassVar[str] = ""  # What reads a scheme's positions if nothing else does.
-    replaces_qkv_of: ClassVar[str] = ""  # A partner whose `qkv` rests wherever this method acts.
-    is_procedure: ClassVar[bool] = False  # It acts around the model, and so may need no hook.
+    default_partner: ClassVar[str] = ""  # The encoding that a position scheme gets if it has none.
+    replaces_qkv_of: ClassVar[str] = ""  # The method whose `qkv` this one replaces.
+    is_procedure: ClassVar[bool] = False  # It wraps the model's passes, so it may have no hook.
     no_decay: ClassVar[tuple[str, ...]] = ()  # Parameters that weight decay must leave alone.
-    # Where it looks at positions. A position scheme that would have no effect is refused.
+    # Which positions it reads: those at the input, those in layers, or `ctx.distance`. A position
+    # scheme that would have no effect is refused.
     reads: ClassVar[tuple[Reading, ...]] = ("input_pos", "layer_pos", "distance")
+
+    # `a + b`. composition.py binds it, since the sum's class is a subclass of this one.
+    __add__: ClassVar[Callable[["Encoding", "Encoding"], "Encoding"]]
 
     layers: tuple[Natural, ...] | None = dataclasses.field(default=None, kw_only=True)
 
@@ -91,10 +103,12 @@ class Encoding(Named):
 
     @property
     def causal_only(self) -> bool:
+        """Whether it is refused in a model with no causal mask."""
         return False
 
     @property
     def needs_tags(self) -> tuple[str, ...]:
+        """The entries of `ctx.keys.tags` that it reads, which the task must give."""
         return ()
 
     @property
@@ -118,135 +132,145 @@ class Encoding(Named):
     # Before training, on the host.
 
     def check(self, setup: Setup) -> None:
-        """Raises `UsageError` if the method cannot be used so. JAX would clamp an index."""
+        """Raises `UsageError` if the method cannot work in this setup.
+
+        Check the sizes of tables here, because JAX clamps an index that is out of range.
+        """
 
     def shows(self, setup: Setup) -> Setup:
-        """What later parts are shown. A scheme changes `span`, and its other facts."""
+        """The setup that later parts are checked against. A position scheme changes its `span`."""
         return setup
 
     def attach(self, earlier: tuple["Encoding", ...]) -> tuple["Encoding", ...]:
         """The parts of `earlier + self`. An extension finds here the method that it extends."""
         return (*earlier, self)
 
-    # Parameters.
+    # The hooks, which `hooks.HOOKS` lists.
 
     def init(self, key: PRNGKeyArray, dims: Dims) -> Params:
-        """Parameters that all layers share."""
+        """Returns the initial parameters that the input and all layers share."""
         return {}
 
     def init_layer(self, key: PRNGKeyArray, dims: Dims) -> Params:
-        """Parameters of one layer."""
+        """Returns the initial parameters of one layer. Each layer gets its own key."""
         return {}
 
-    def constrain(self, params: Params) -> Params:
-        """Projects the shared parameters, or one layer's, after each update."""
-        return params
-
-    # The sequence.
-
     def example(self, example: Example, ctx: Context) -> Example:
-        """Rewrites a training example."""
+        """Rewrites a training example before the model reads it. Evaluation does not call it."""
         return example
 
     def regrid(
         self, params: Params, x: Float[Array, "*grid D"], ctx: Context
     ) -> Float[Array, "*new_grid D"]:
-        """Turns the embedded patches into another grid, before they are given positions."""
+        """Maps an image's embedded patches to another grid, before they are given positions."""
         return x
 
     def positions(
         self, params: Params, pos: Float[Array, "K A"], ctx: Context
     ) -> Float[Array, "K A"]:
-        """Chooses what encodings are shown. Called for the input and for each layer."""
+        """Returns the positions that other hooks find in `ctx.keys.pos`.
+
+        It is called once for the input, where `ctx.layer` is None, and once for each layer.
+        """
         return pos
 
     def embed(self, params: Params, x: Float[Array, "Q D"], ctx: Context) -> Float[Array, "Q D"]:
-        """Changes the token embeddings."""
+        """Changes the token embeddings before the first layer, as absolute encodings do."""
         return x
 
     def start_state(self, params: Params, ctx: Context) -> Float[Array, "Q H F"]:
-        """Starts a state that travels through the layers beside each token. One owner."""
+        """Returns a state for each token, which travels through the layers in `ctx.keys.state`."""
         return ctx.queries.state
 
-    # Each layer.
-
     def block(self, params: Params, x: Float[Array, "K D"], ctx: Context) -> Float[Array, "K D"]:
-        """Changes the whole residual stream on its way into block `ctx.layer`."""
+        """Changes the residual stream of the whole sequence on its way into layer `ctx.layer`."""
         return x
 
     def qk_input(self, params: Params, x: Float[Array, "Q D"], ctx: Context) -> Float[Array, "Q D"]:
-        """Changes what the query and key projections read, but not the values'."""
+        """Changes the input of the query and key projections, but not of the value projection."""
         return x
 
     def pairwise(
         self, params: Params, distance: Float[Array, "Q K A"], ctx: Context
     ) -> Float[Array, "Q K A"]:
-        """Chooses what relative methods find in `ctx.distance`."""
+        """Returns the query-key distances that relative encodings find in `ctx.distance`."""
         return distance
 
     def mask(self, params: Params, visible: Bool[Array, "Q K"], ctx: Context) -> Bool[Array, "Q K"]:
-        """Changes which keys a query sees."""
+        """Changes the attention mask, which is True where a query may see a key."""
         return visible
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
-        """Transforms queries, keys and values. It may widen them."""
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+        """Transforms the projected queries, keys and values, as RoPE does. It may widen them.
+
+        `q` has the rows of `ctx.queries`, which may be fewer than the keys.
+        """
         return q, k, v
 
     def dot(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
-        """The scaled product of queries and keys. One owner."""
+        """Replaces the scaled dot product, q.k / sqrt(Dh)."""
         product = jnp.einsum("qhd,khd->hqk", q, k, preferred_element_type=jnp.float32)
         return product / math.sqrt(ctx.dims.head_width)
 
     def bias(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
-        """A term to add to the logits."""
+        """Returns a term to add to the attention logits, as ALiBi does. It may broadcast."""
         return jnp.zeros(())
 
     def logits(self, params: Params, logits: Scores, q: Queries, ctx: Context) -> Scores:
-        """Rewrites whole rows of logits. Hidden keys are not masked yet."""
+        """Rewrites whole rows of attention logits, after the bias and before the mask."""
         return logits
 
     def weights(self, params: Params, logits: Scores, ctx: Context) -> Scores:
-        """Turns logits into weights, which must be zero on hidden keys. One owner."""
+        """Replaces the masked softmax. The attention weights must be 0 outside `ctx.visible`."""
         return jax.nn.softmax(jnp.where(ctx.visible, logits, jnp.finfo(logits.dtype).min))
 
     def mix(self, params: Params, weights: Scores, v: Keys, ctx: Context) -> Queries:
-        """A term to add to the weighted values."""
+        """Returns a term to add to the weighted sum of values, given the attention weights."""
         return jnp.zeros(())
 
     def output(self, params: Params, out: Queries, q: Queries, v: Keys, ctx: Context) -> Queries:
-        """Transforms the heads' output, before its projection."""
+        """Transforms the heads' output, before the output projection."""
         return out
 
     def update_state(
         self, params: Params, seen: Float[Array, "Q H F"], mlp: Float[Array, "Q D"], ctx: Context
     ) -> Float[Array, "Q H F"]:
-        """The next layer's state. `seen` is the keys' states, averaged by attention."""
+        """Returns each token's state for the next layer.
+
+        `seen` is the keys' states averaged by the attention weights, and `mlp` the MLP's output.
+        """
         return ctx.queries.state
 
     def activation(
         self, params: Params, z: Float[Array, "K D"], ctx: Context
     ) -> Float[Array, "K D"]:
-        """Replaces the ReLU of a coordinate network. One owner."""
+        """Replaces the ReLU of a coordinate network, after its input and after each layer."""
         return jax.nn.relu(z)
-
-    # Training.
-
-    def loss(self, params: Params, ctx: Context) -> Float[Array, ""]:
-        """A term to add to the training loss, from the shared parameters."""
-        return jnp.zeros(())
 
     def objective(
         self, params: Params, loss: Float[Array, ""], final: Float[Array, "K D"], ctx: Context
     ) -> Float[Array, ""]:
-        """Replaces an image's training loss, given the last layer's output."""
+        """Replaces an image's training loss, given that loss and the last layer's output."""
         return loss
+
+    def loss(self, params: Params, ctx: Context) -> Float[Array, ""]:
+        """Returns an auxiliary term to add to the training loss, from the shared parameters."""
+        return jnp.zeros(())
+
+    def constrain(self, params: Params) -> Params:
+        """Projects the shared parameters, or one layer's, after each step of the optimizer."""
+        return params
 
     # Not hooks: what models call.
 
     def overrides(self, hook: str) -> bool:
+        """Whether it defines `hook`. A method whose options can switch one off says so here."""
         return getattr(type(self), hook) is not getattr(Encoding, hook)
+
+    @property
+    def hooks(self) -> dict[str, Hook]:
+        """Those that it defines."""
+        return {name: hook for name, hook in HOOKS.items() if self.overrides(name)}
 
     @classmethod
     def declaration_fault(cls) -> str:
@@ -286,8 +310,3 @@ class Encoding(Named):
         pos = ctx.tap("positions", self.positions(params, ctx.keys.coords, ctx).astype(jnp.float32))
         # Padding sits at 0, so that it is inside any table.
         return ctx.with_keys(pos=jnp.where(ctx.keys.valid[:, None], pos, 0))
-
-    def __add__(self, other: "Encoding") -> "Encoding":
-        from pe_research.core.composition import compose  # It subclasses this class.
-
-        return compose(self, other)

@@ -1,0 +1,50 @@
+"""The table of hooks. `Encoding` has their signatures and says what each does."""
+
+import dataclasses
+from typing import Literal, get_args
+
+ModelKind = Literal["encoder", "decoder", "vit", "field"]
+
+_TRANSFORMERS: tuple[ModelKind, ...] = ("encoder", "decoder", "vit")
+
+
+@dataclasses.dataclass(frozen=True)
+class Hook:
+    """The facts that composition, attention and the manual need about one hook."""
+
+    # In `a + b`. "separate": each part has its own parameters. "chained": each part gets what the
+    # one before returned. "summed": the results add up. "one owner": only one part may define it,
+    # or one in each layer if the hook acts in layers.
+    composition: Literal["separate", "chained", "summed", "one owner"]
+    models: tuple[ModelKind, ...] = get_args(ModelKind)  # Those that call it.
+    _: dataclasses.KW_ONLY
+    in_layers: bool = False  # Whether only layers call it, so that the option `layers` confines it.
+    needs_weights: bool = False  # Whether it needs the attention matrix, and so no fused kernel.
+
+
+# In the order in which a model calls them.
+HOOKS = {
+    "init": Hook("separate"),
+    "init_layer": Hook("separate"),
+    "example": Hook("chained"),
+    "regrid": Hook("chained", ("vit",)),
+    "positions": Hook("chained"),
+    "embed": Hook("chained"),
+    "start_state": Hook("one owner", _TRANSFORMERS),
+    "block": Hook("chained", in_layers=True),
+    "qk_input": Hook("chained", _TRANSFORMERS, in_layers=True),
+    "pairwise": Hook("chained", _TRANSFORMERS, in_layers=True),
+    "mask": Hook("chained", _TRANSFORMERS, in_layers=True),
+    "qkv": Hook("chained", _TRANSFORMERS, in_layers=True),
+    "dot": Hook("one owner", _TRANSFORMERS, in_layers=True, needs_weights=True),
+    "bias": Hook("summed", _TRANSFORMERS, in_layers=True),
+    "logits": Hook("chained", _TRANSFORMERS, in_layers=True, needs_weights=True),
+    "weights": Hook("one owner", _TRANSFORMERS, in_layers=True, needs_weights=True),
+    "mix": Hook("summed", _TRANSFORMERS, in_layers=True, needs_weights=True),
+    "output": Hook("chained", _TRANSFORMERS, in_layers=True),
+    "update_state": Hook("one owner", _TRANSFORMERS, in_layers=True),
+    "activation": Hook("one owner", ("field",)),
+    "objective": Hook("chained", ("vit",)),
+    "loss": Hook("summed"),
+    "constrain": Hook("separate"),
+}
