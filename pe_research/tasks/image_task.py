@@ -54,6 +54,11 @@ class ImageTask(Task):
             return "it must define `draw` or `batch`"
         return ""
 
+    @property
+    def dtype(self) -> type[np.generic]:
+        """Of the pixels, which run from 0 to 255. Images of more than 8 bits need float32."""
+        return np.uint8
+
     def check_view(self, view: View) -> None:
         """Raises `UsageError` if the task cannot be shown so."""
 
