@@ -22,7 +22,7 @@ from pe_research.errors import UsageError
 from pe_research.sweep import catalogue, run_sweep
 from pe_research.tasks import parse_task
 from pe_research.tasks.vision.data.decoding import decode
-from pe_research.tasks.vision.data.folders import FolderSource
+from pe_research.tasks.vision.data.folders import FolderRecords
 from pe_research.tasks.vision.images import Images
 from pe_research.training.population import Population
 from pe_research.workdir.checkpoints import Checkpoints
@@ -179,7 +179,7 @@ def test_an_edit_that_keeps_a_files_size_and_date_is_noticed(tmp_path):
 def test_the_images_are_checked_once_unless_the_cache_is_damaged(pets, monkeypatch):
     expected = pets.fingerprint
     with monkeypatch.context() as patch:
-        patch.delattr(FolderSource, "read")
+        patch.delattr(FolderRecords, "read")
         assert Images(path=pets.path).fingerprint == expected
     for index in cache_folder("images").glob("index-*"):
         os.truncate(index, index.stat().st_size // 2)
@@ -192,9 +192,9 @@ def palette():
     return image
 
 
-def turned(format):
+def rotated(format):
     exif = Image.Exif()
-    exif[0x0112] = 6  # To be turned clockwise.
+    exif[0x0112] = 6  # To be rotated clockwise.
     return encoded(np.rot90(COLOUR), format, exif=exif, lossless=True)
 
 
@@ -214,7 +214,7 @@ KINDS = {
     "16 bits, PGM": (encoded(DEEP, "PPM"), GREY),
     "floats": (encoded(np.float32(GREY / 255), "TIFF"), GREY),
     "CMYK": (encoded(Image.fromarray(COLOUR).convert("CMYK"), "TIFF"), COLOUR),
-    **{f"turned {format}": (turned(format), COLOUR) for format in ("PNG", "TIFF", "WEBP")},
+    **{f"rotated {format}": (rotated(format), COLOUR) for format in ("PNG", "TIFF", "WEBP")},
 }
 
 
@@ -224,9 +224,9 @@ def test_each_kind_of_image_looks_as_it_should(kind):
     np.testing.assert_array_equal(decode(data), np.atleast_3d(expected))
 
 
-def test_a_photo_is_turned_upright():
+def test_a_photo_is_rotated_upright():
     upright = np.rot90(np.asarray(decode(encoded(np.rot90(COLOUR), "JPEG"))), -1)
-    np.testing.assert_array_equal(decode(turned("JPEG")), upright)
+    np.testing.assert_array_equal(decode(rotated("JPEG")), upright)
 
 
 def test_one_coloured_image_of_another_size_makes_the_set_coloured(tmp_path):
@@ -303,7 +303,7 @@ def test_a_sweep_needs_its_data_named(tmp_path, capsys, task, message):
     assert sweep(task, tmp_path) == 2 and message in capsys.readouterr().err
 
 
-def test_a_bad_allowance_is_named(pets, monkeypatch):
+def test_a_bad_memory_budget_is_named(pets, monkeypatch):
     monkeypatch.setenv(MEMORY, "2GB")
     with pytest.raises(UsageError, match=f"{MEMORY} must be a whole number"):
         pets.count("train")

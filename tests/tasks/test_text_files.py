@@ -64,6 +64,7 @@ def test_a_file_gives_the_same_tokens_however_it_was_saved(text_of, monkeypatch,
     clean = contents(text_of(name, text))
     monkeypatch.setattr(reading, "_PIECE", 3)
     monkeypatch.setattr(splitting, "_PIECE", 17)
+    name += ".gz" if "gzip" in saved else ""
     assert contents(text_of(name, SAVED[saved](text))) == clean
 
 
@@ -152,9 +153,13 @@ def test_a_missing_split_comes_from_training(text_of):
         ({"a.txt": "a\n" * 3000 + "\0"}, {}, "a.txt is not text: line 3,001 "),
         ({"a.txt": b"PK\3\4\x14\0\0\0"}, {}, "a.txt is not text"),
         ({"a.txt": "да нет".encode("utf-16-le")}, {}, "a.txt is not text.*save it as UTF-8"),
-        ({"a.txt": BOOK.encode("utf-16")[:-1]}, {}, "a.txt starts as UTF-16.*cut short"),
-        ({"a.gz": gzip.compress(BOOK.encode())[:-20]}, {}, "a.gz is a damaged gzip"),
-        ({"a.gz": gzip.compress(BOOK.encode())[:-8] + bytes(8)}, {}, "a.gz is a damaged gzip"),
+        ({"a.txt": BOOK.encode("utf-16")[:-1]}, {}, "Cannot read .*a.txt .*utf-16.*truncated"),
+        ({"a.gz": gzip.compress(BOOK.encode())[:-20]}, {}, "Cannot read .*a.gz .*damaged"),
+        (
+            {"a.gz": gzip.compress(BOOK.encode())[:-8] + bytes(8)},
+            {},
+            "Cannot read .*a.gz .*damaged",
+        ),
         ({"a.txt": "", "b.txt": "\ufeff\n \n"}, {}, "has no text"),
         ({"a.parquet": b"PAR1\x15\x04\0"}, {}, r"has no text \(skipped: a.parquet\)"),
         ({"a.txt": "tiny"}, {}, "too short: it leaves no validation text"),

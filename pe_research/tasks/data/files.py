@@ -19,7 +19,10 @@ def expanded(path: str) -> Path:
 
 
 def visible(folder: Path) -> list[Path]:
-    return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in _LITTER)
+    try:
+        return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in _LITTER)
+    except OSError as error:
+        raise UsageError(f"Cannot list {folder} ({error.strerror}). Mend or remove it.") from None
 
 
 def below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -15,7 +15,7 @@ from pe_research.core.caching import cache_folder, digest
 from pe_research.errors import UsageError
 from pe_research.tasks.data.preparing import fill_once
 from pe_research.tasks.task import Stream
-from pe_research.tasks.text.sources import Source
+from pe_research.tasks.text.sources import Documents
 from pe_research.tasks.text.splitting import STREAMS, Spans, Spool
 from pe_research.tasks.text.vocabulary import Vocabulary
 
@@ -29,7 +29,9 @@ _PROBES, _PROBE, _SEARCHED = 20, 200, 2**27
 
 
 class Corpus:
-    def __init__(self, source: Source, vocabulary: Vocabulary, shares: dict[Stream, float]) -> None:
+    def __init__(
+        self, source: Documents, vocabulary: Vocabulary, shares: dict[Stream, float]
+    ) -> None:
         self._source, self._vocabulary, self._shares = source, vocabulary, shares
         self._dtype = np.dtype("<u2" if len(vocabulary.sizes) <= 2**16 else "<u4")
         name = digest([_VERSION, source.stamp, vocabulary.stamp, shares])

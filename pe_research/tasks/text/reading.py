@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Literal
@@ -75,22 +73,17 @@ def with_unix_lines(text: str) -> str:
 
 @contextlib.contextmanager
 def _opened(file: Path, errors: str = "surrogateescape") -> Iterator[IO[str]]:
+    import pyarrow
+
+    compression = "gzip" if file.suffix.lower() == ".gz" else None
     try:
-        with file.open("rb") as raw:
-            # Not by its name: some browsers unpack a download and keep the .gz.
-            data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            encoding = json.detect_encoding(data.peek(4)[:4])
-            with io.TextIOWrapper(data, encoding, errors) as text:
-                yield text
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UsageError(f"{file} is a damaged gzip file ({error}). Replace it.") from None
-    except UnicodeDecodeError as error:
+        with io.BufferedReader(pyarrow.input_stream(file, compression)) as data:
+            yield io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors)
+    except (OSError, UnicodeDecodeError) as error:
         raise UsageError(
-            f"{file} starts as {error.encoding.upper()}, but is cut short or damaged "
-            f"({error.reason}). Replace it, or save it as UTF-8."
+            f"Cannot read {file} ({error}). Replace it if it is damaged, or rename it if its "
+            "suffix is wrong."
         ) from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {file} ({error.strerror}). Mend or remove it.") from None
 
 
 def _checked(piece: str, file: Path, line: int) -> str:
@@ -99,8 +92,8 @@ def _checked(piece: str, file: Path, line: int) -> str:
     line += piece.count("\n", 0, fault.start())
     if fault[0] == "\0":
         raise UsageError(
-            f"{file} is not text: line {line:,} has a NUL byte. Unpack it if it is an archive or "
-            "is compressed, other than by gzip, and otherwise save it as UTF-8."
+            f"{file} is not text: line {line:,} has a NUL byte. If it is compressed, give it "
+            "the suffix that says so. Otherwise save it as UTF-8."
         )
     raise UsageError(
         f"{file} is not UTF-8 text: line {line:,} has the byte {ord(fault[0]) % 256:#x}. If it is "

@@ -29,7 +29,7 @@ _NO_DATA = re.compile(
 _BLOCK = 64  # Records that are read at a time.
 
 
-class Source(Protocol):
+class Documents(Protocol):
     where: str  # A path or a name, for messages.
     stamp: str  # Is quick to find, and changes whenever the documents do.
     skipped: list[str]  # What `documents` has left out.
@@ -38,15 +38,12 @@ class Source(Protocol):
         """Those that come with no split are for training."""
 
 
-class Files:
+class FileDocuments:
     def __init__(self, root: Path, field: str) -> None:
         self._root, self._field = root, field
         self.where = str(root)
         self.skipped: list[str] = []
-        try:
-            self._files = list(below(root)) if root.is_dir() else [root]
-        except OSError as error:
-            raise UsageError(f"Cannot list {error.filename} ({error.strerror}).") from None
+        self._files = list(below(root)) if root.is_dir() else [root]
         for file in self._files:
             if not file.is_file():
                 raise broken(file)
@@ -93,7 +90,7 @@ def _size(files: list[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-class Prepared:
+class TfdsDocuments:
     def __init__(self, name: str, folder: str, field: str) -> None:
         import tensorflow_datasets as tfds
 
@@ -107,7 +104,7 @@ class Prepared:
 
     def documents(self) -> Iterator[tuple[Stream, Document]]:
         for split, size in self._set.sizes.items():
-            for first in range(0, size * (split in _STREAMS), _BLOCK):
+            for first in range(0, size, _BLOCK) if split in _STREAMS else ():
                 keys = range(first, min(first + _BLOCK, size))
                 for key, record in zip(keys, self._set.read(split, list(keys)), strict=True):
                     try:

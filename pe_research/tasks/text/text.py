@@ -16,7 +16,13 @@ from pe_research.tasks.data.files import expanded
 from pe_research.tasks.task import Stream, Task
 from pe_research.tasks.text.corpus import DEFAULT_SHARE, Corpus
 from pe_research.tasks.text.reading import with_unix_lines
-from pe_research.tasks.text.sources import DEFAULT_FIELD, Files, Prepared, Source, TinyShakespeare
+from pe_research.tasks.text.sources import (
+    DEFAULT_FIELD,
+    Documents,
+    FileDocuments,
+    TfdsDocuments,
+    TinyShakespeare,
+)
 from pe_research.tasks.text.vocabulary import Bytes, Tokenizer, Vocabulary
 from pe_research.tasks.text_task import TextTask
 
@@ -40,7 +46,7 @@ class Text(TextTask):
     validation_share: Share = DEFAULT_SHARE
     test_share: Share = DEFAULT_SHARE
 
-    def _source(self) -> Source:
+    def _source(self) -> Documents:
         path = expanded(self.path) if self.path else None
         if path and not (path.is_dir() or (path.is_file() and not self.tfds)):
             raise UsageError(
@@ -53,9 +59,9 @@ class Text(TextTask):
             return TinyShakespeare()
         if self.tfds:
             folder = tfds_sets.find(self.tfds, path, self.name, [TinyShakespeare.where])
-            return Prepared(self.tfds, folder, self.field)
+            return TfdsDocuments(self.tfds, folder, self.field)
         if path:
-            return Files(path, self.field)
+            return FileDocuments(path, self.field)
         raise UsageError(
             "text needs data. Write text(tfds='tiny_shakespeare'), or text(path='corpus.txt') for "
             "a file or a folder."

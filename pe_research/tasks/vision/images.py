@@ -12,9 +12,9 @@ from pe_research.tasks.data.files import expanded
 from pe_research.tasks.image_task import ImageTask, Labelled, Stream, View, generator
 from pe_research.tasks.vision.data import building, prepared
 from pe_research.tasks.vision.data.dataset import Batch, Dataset
-from pe_research.tasks.vision.data.folders import FolderSource
+from pe_research.tasks.vision.data.folders import FolderRecords
 from pe_research.tasks.vision.data.originals import ORIGINALS
-from pe_research.tasks.vision.data.source import Source
+from pe_research.tasks.vision.data.source import ImageRecords
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Images(ImageTask):
     tfds: str = ""
     path: str = ""
 
-    def _source(self) -> Source:
+    def _source(self) -> ImageRecords:
         folder = expanded(self.path) if self.path else None
         if folder and not folder.is_dir():
             raise UsageError(
@@ -39,12 +39,12 @@ class Images(ImageTask):
                 f"{self.spec}, or unpack it if it is an archive."
             )
         if self.tfds in ORIGINALS:
-            return prepared.PreparedSource(self.tfds, str(building.prepare(self.tfds, folder)))
+            return prepared.TfdsRecords(self.tfds, str(building.prepare(self.tfds, folder)))
         if self.tfds:
             found = tfds_sets.find(self.tfds, folder, self.name, list(ORIGINALS))
-            return prepared.PreparedSource(self.tfds, found)
+            return prepared.TfdsRecords(self.tfds, found)
         if folder:
-            return FolderSource(folder)
+            return FolderRecords(folder)
         raise UsageError(
             "images needs data. Write images(tfds='fashion_mnist'), or images(path='FOLDER') for "
             "a folder with a subfolder for each class."

@@ -12,15 +12,15 @@ from jaxtyping import Int, UInt8
 from pe_research.core.resolution import Shape
 from pe_research.errors import UsageError
 from pe_research.tasks.image_task import Stream, resized
-from pe_research.tasks.vision.data.index import THREADS, digest, in_blocks, index_of, split
-from pe_research.tasks.vision.data.source import Source
+from pe_research.tasks.vision.data.index import THREADS, content_hash, in_blocks, index_of, split
+from pe_research.tasks.vision.data.source import ImageRecords
 
 Batch = UInt8[np.ndarray, "B height width channels"]
 
 _MEMORY = "PE_RESEARCH_IMAGE_MEMORY_MB"
 
 
-def _allowance() -> int:
+def _memory_budget() -> int:
     text = os.environ.get(_MEMORY, "").strip() or "1024"
     if not text.isdecimal():
         raise UsageError(f"{_MEMORY} must be a whole number of megabytes, not {text!r}.")
@@ -28,9 +28,9 @@ def _allowance() -> int:
 
 
 class Dataset:
-    def __init__(self, source: Source) -> None:
-        # Training has an allowance of its own, so that scoring never pushes it out.
-        self._room = dict.fromkeys(("train", "scoring"), _allowance())
+    def __init__(self, source: ImageRecords) -> None:
+        # Training has a budget of its own, so that scoring never pushes it out.
+        self._free_bytes = dict.fromkeys(("train", "scoring"), _memory_budget())
         self._held: dict[tuple[Stream, Shape], tuple[Batch, int]] = {}  # With how many are read.
         self._source, self._index = source, index_of(source)
         self._records = split(source, self._index)
@@ -52,9 +52,9 @@ class Dataset:
         if key not in self._held:
             whole = (len(records), *shape, self.channels)
             use = "train" if stream == "train" else "scoring"
-            if math.prod(whole) > self._room[use]:
+            if math.prod(whole) > self._free_bytes[use]:
                 return self._streamed(records[places], shape)
-            self._room[use] -= math.prod(whole)
+            self._free_bytes[use] -= math.prod(whole)
             self._held[key] = np.empty(whole, np.uint8), 0
         held, filled = self._held[key]
         if places.max() >= filled:
@@ -78,7 +78,7 @@ class Dataset:
         images = np.empty((len(numbers), *shape, self.channels), np.uint8)
         digests = self._index["digest"][numbers].tolist()
         for slot, (data, _) in enumerate(self._source.read(numbers)):
-            if digest(data) != digests[slot]:
+            if content_hash(data) != digests[slot]:
                 raise UsageError(
                     f"{self._source.describe(numbers[slot])} has changed since the sweep began. "
                     "Put it back, or start the sweep again on the new data."

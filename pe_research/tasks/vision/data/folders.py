@@ -21,7 +21,7 @@ _SUFFIXES = {
 _HELD_OUT = ("test", "testing", "validation", "valid", "val")
 
 
-class FolderSource:
+class FolderRecords:
     decode = staticmethod(decoding.decode)
 
     def __init__(self, root: Path) -> None:
@@ -32,7 +32,7 @@ class FolderSource:
                 f"{root} needs a subfolder of images for each of two classes or more, and has "
                 f"{len(train)}. Give the folder that holds those subfolders."
             )
-        for name in sorted(test.keys() - train.keys()):
+        if name := min(test.keys() - train.keys(), default=""):
             raise UsageError(f"{test[name]} is a class with no training images. Add or remove it.")
         training, testing = self._labelled(train), self._labelled(test)
         self._files, self.training = training + testing, len(training)

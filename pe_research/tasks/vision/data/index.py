@@ -16,7 +16,7 @@ from jaxtyping import Int, Shaped
 from pe_research.core.caching import cache_folder
 from pe_research.errors import UsageError
 from pe_research.tasks.image_task import Stream
-from pe_research.tasks.vision.data.source import Source
+from pe_research.tasks.vision.data.source import ImageRecords
 
 T = TypeVar("T")
 Index = Shaped[np.ndarray, "records"]
@@ -28,7 +28,7 @@ _BLOCK = 128
 _NAMED = 10  # Of the unreadable images.
 
 
-def digest(data: bytes) -> int:
+def content_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
@@ -41,7 +41,7 @@ def in_blocks(function: Callable[[list[int]], T], numbers: Sequence[int]) -> Ite
         pool.shutdown(cancel_futures=True)
 
 
-def index_of(source: Source) -> Index:
+def index_of(source: ImageRecords) -> Index:
     """It is kept on disk, so that a large set is read through once on each machine."""
     file = cache_folder("images") / f"index-1-{source.stamp}.npy"
     with contextlib.suppress(Exception):  # A cache in any state is only slow.
@@ -57,7 +57,7 @@ def index_of(source: Source) -> Index:
     return index
 
 
-def _scan(source: Source) -> Index:
+def _scan(source: ImageRecords) -> Index:
     index, faults = np.zeros(len(source), _ENTRY), {}
 
     def scan(numbers: list[int]) -> None:
@@ -65,7 +65,7 @@ def _scan(source: Source) -> Index:
             try:
                 if not 0 <= label < len(source.classes):
                     raise ValueError("it has no label")
-                index[number] = digest(data), label, source.decode(data).shape[-1]
+                index[number] = content_hash(data), label, source.decode(data).shape[-1]
             except Exception as error:  # Pillow raises many kinds.
                 faults[number] = f"\n  {source.describe(number)}: {error}"
 
@@ -82,7 +82,7 @@ def _scan(source: Source) -> Index:
     return index
 
 
-def split(source: Source, index: Index) -> dict[Stream, Int[np.ndarray, "_"]]:
+def split(source: ImageRecords, index: Index) -> dict[Stream, Int[np.ndarray, "_"]]:
     """The records of each stream, in the order of their digests.
 
     Contents alone decide it, so names, shards and random generators do not, and the copies of an
@@ -91,10 +91,10 @@ def split(source: Source, index: Index) -> dict[Stream, Int[np.ndarray, "_"]]:
     order = np.lexsort((index["label"], index["digest"]))
     train, test = order[order < source.training], order[order >= source.training]
     sizes = np.bincount(index["label"][train], minlength=len(source.classes))
-    for empty in np.flatnonzero(sizes == 0).tolist():
+    if not sizes.all():
         raise UsageError(
-            f"The class {source.classes[empty]!r} of {source.where} has no training images. Add "
-            "some, or remove the class."
+            f"The class {source.classes[sizes.argmin()]!r} of {source.where} has no training "
+            "images. Add some, or remove the class."
         )
     shares, needed = np.maximum(sizes // _HELD_OUT_SHARE, 1), 2 if len(test) else 3
 

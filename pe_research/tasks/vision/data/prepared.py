@@ -15,7 +15,7 @@ from pe_research.tasks.vision.data.source import Pixels, Record
 _HELD_OUT = ("test", "validation", "valid", "val")  # The first with labels is the test set.
 
 
-class PreparedSource:
+class TfdsRecords:
     def __init__(self, name: str, folder: str) -> None:
         import tensorflow_datasets as tfds
 
@@ -49,13 +49,10 @@ class PreparedSource:
         return self._splits[1], number - self.training
 
     def read(self, numbers: Sequence[int]) -> list[Record]:
-        places = [self._place(number) for number in numbers]
-        records: dict[tuple[str, int], Record] = {}
-        for split in self._splits:
-            if keys := [key for name, key in places if name == split]:
-                found = zip(keys, self._records(split, keys), strict=True)
-                records |= {(split, key): record for key, record in found}
-        return [records[place] for place in places]
+        records = []
+        for split, places in itertools.groupby(map(self._place, numbers), lambda place: place[0]):
+            records += self._records(split, [key for _, key in places])
+        return records
 
     def _records(self, split: str, keys: list[int]) -> list[Record]:
         records = []

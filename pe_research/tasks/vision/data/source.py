@@ -14,7 +14,7 @@ class Record(NamedTuple):
     label: int
 
 
-class Source(Protocol):
+class ImageRecords(Protocol):
     where: str  # A folder or a name, for messages.
     classes: list[str]
     training: int  # How many of the records are for training. The rest, if any, are for tests.
