@@ -12,14 +12,14 @@ from pe_research.analysis import luck
 from pe_research.analysis.recorded import (
     NAMES,
     PLACE,
+    SCORED_AS,
     SHARES,
-    WAY,
     each_distinct,
     read_recorded,
     respelled,
     setting,
 )
-from pe_research.analysis.text import joined, settings_text
+from pe_research.analysis.wording import joined, settings_text
 from pe_research.errors import UsageError
 
 NOT_COMPARED = "not compared"
@@ -27,7 +27,7 @@ _CURVE = PLACE[:-2]
 _NONE = -1.0  # For `x2` where there is none, and for `x` in the mean of a curve.
 _NEGLIGIBLE, _FEW_EXAMPLES = 0.02, 4
 _COLUMNS = [
-    *NAMES, *WAY, "settings", "verdict", "note", "recorded_seeds", "rerun_seeds", "diverged",
+    *NAMES, *SCORED_AS, "settings", "verdict", "note", "recorded_seeds", "rerun_seeds", "diverged",
     "points", "points_left_out", *PLACE, "recorded", "rerun", "allowed",
 ]  # fmt: skip
 
@@ -54,8 +54,8 @@ def agreement(
     rows_of = new.groupby("run_id", observed=True).indices
     families = _families(runs, keys)
     rows, compared = [], []
-    for values, cell in old.groupby([*keys, *WAY], sort=False):
-        key, row = values[: len(keys)], dict(zip([*keys, *WAY], values, strict=True))
+    for values, cell in old.groupby([*keys, *SCORED_AS], sort=False):
+        key, row = values[: len(keys)], dict(zip([*keys, *SCORED_AS], values, strict=True))
         row |= {"verdict": NOT_COMPARED, "recorded_seeds": cell["seed"].nunique()}
         row |= {"settings": joined(*(f"{name}={row[name]}" for name in settings))}
         row |= {"rerun_seeds": 0, "diverged": 0, "points": 0}
@@ -67,7 +67,7 @@ def agreement(
             rows.append(row | {"settings": joined(row["settings"], label)})
             if samples := _compare(rows[-1], cell, own, seeds):
                 compared.append((rows[-1], samples))
-    verdicts = luck.judge([samples for _, samples in compared])
+    verdicts = luck.verdicts([samples for _, samples in compared])
     for (row, samples), verdict in zip(compared, verdicts, strict=True):
         row |= _worst(samples, verdict) | {"note": joined(verdict.reason, row["note"])}
     types = {"learning_rate": float, "step": "Int64", "x": float, "x2": "Int64"}
@@ -80,7 +80,7 @@ def is_confirmed(agreement: pd.DataFrame) -> bool:
 
 
 def _scores(runs: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
-    rows = curves.reindex(columns=["run_id", *WAY, *PLACE, "value"])
+    rows = curves.reindex(columns=["run_id", *SCORED_AS, *PLACE, "value"])
     rows = rows.assign(**{name: each_distinct(rows[name], str) for name in ("extension", "axis2")})
     state = runs.reindex(columns=["run_id", "status", "scored"])
     has_ended = state["status"].isin(["done", "diverged"]) | state["scored"].eq(True)
@@ -127,7 +127,7 @@ def _compare(
     if row["diverged"] == len(seeds) and old["step"].max() >= seeds["train.steps"].iloc[0]:
         row |= {"verdict": luck.DIFFERS, "note": "every seed diverged here"}
         return None
-    for name in [*WAY, *_CURVE, "x"]:
+    for name in [*SCORED_AS, *_CURVE, "x"]:
         is_shared = new[name].isin(old[name].unique())
         if not is_shared.any():
             here = ", ".join(sorted(set(map(setting, new[name].unique())) - {""})[:5]) or "empty"
@@ -155,7 +155,7 @@ def _compare(
     return luck.Samples(
         np.concatenate([sides[0], means[0]]).T,
         np.concatenate([sides[1], means[1]]).T,
-        np.array([np.fmax(_NEGLIGIBLE, few * (place[2] in SHARES)) for place in places]),
+        np.array([np.fmax(_NEGLIGIBLE, few if place[2] in SHARES else 0) for place in places]),
         [place[-2] == _NONE for place in places],
         [(row["protocol"], *place) for place in places],
         row["task"],

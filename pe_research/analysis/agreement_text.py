@@ -6,7 +6,7 @@ import pandas as pd
 
 from pe_research.analysis.agreement import NOT_COMPARED
 from pe_research.analysis.luck import AGREES, DIFFERS, UNCLEAR
-from pe_research.analysis.text import extended, joined, number
+from pe_research.analysis.wording import extended, joined, number
 
 _MOST_LISTED = 10
 
@@ -45,7 +45,7 @@ def agreement_text(table: pd.DataFrame) -> str:
 
 def _line(row: dict[Any, Any]) -> str:
     name = extended(row["encoding"], row["extension"])
-    what = joined(name, f"rate {row['learning_rate']:g}", row["settings"], row["protocol"])
+    what = joined(name, f"learning_rate={row['learning_rate']:g}", row["settings"], row["protocol"])
     gap = ""
     if row["points"] and row["verdict"] != AGREES:
         where = f"averaged over {row['axis']}"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pe_research.analysis.group import Group
+from pe_research.analysis.groups import Group
 from pe_research.analysis.intervals import mean_interval
 from pe_research.analysis.study import Point, Setup, Study, Summary, frame
 from pe_research.errors import UsageError
@@ -107,11 +107,11 @@ def _row(task: str, each: list[_Paired]) -> dict[str, Any]:
     seeds = sorted(set.intersection(*(set(paired.by_seed) for paired in each)))
     gaps = np.array([sum(paired.by_seed[seed] for paired in each) / len(each) for seed in seeds])
     groups = [group for paired in each for group in paired.groups]
-    reach = groups[0].bounds[1]
+    reach = np.ptp(groups[0].metric.bounds)
     mean, low, high = mean_interval(gaps, (-reach, reach))
     return {
         "task": task,
-        "metric": ", ".join(sorted({group.metric for group in groups})),
+        "metric": ", ".join(sorted({group.metric.words for group in groups})),
         "mean": mean,
         "low": low,
         "high": high,

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from pe_research.analysis.text import interval_text, number
+from pe_research.analysis.wording import interval_text, number
 from pe_research.errors import unknown
 
 _FORMATS = ("csv", "markdown", "latex")
@@ -54,8 +54,9 @@ def export_table(table: pd.DataFrame, format: Literal["csv", "markdown", "latex"
         return "".join(f"| {' | '.join(row)} |\n" for row in [head, rule, *rows])
     kind = "longtable" if len(rows) > _ROWS_ON_A_PAGE else "tabular"
     first, *body = (" & ".join(row) + r" \\" for row in [head, *rows])
-    lines = [rf"\begin{{{kind}}}{{{''.join('l' if left else 'r' for left in is_text)}}}"]
-    lines += [r"\toprule", first, r"\midrule" + r"\endhead" * (kind == "longtable"), *body]
+    sides = "".join("l" if left else "r" for left in is_text)
+    rule_below = r"\midrule\endhead" if kind == "longtable" else r"\midrule"
+    lines = [rf"\begin{{{kind}}}{{{sides}}}", r"\toprule", first, rule_below, *body]
     return "\n".join([*lines, r"\bottomrule", rf"\end{{{kind}}}", ""])
 
 

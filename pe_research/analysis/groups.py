@@ -1,42 +1,142 @@
-"""Which runs may be pooled."""
+"""Which runs are pooled as seeds of one another, and which learning rate stands for them."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from pe_research.analysis import images, language
-from pe_research.analysis.frames import Bigrams, of_runs, select
-from pe_research.analysis.group import Group
-from pe_research.analysis.rates import choose_rate
-from pe_research.analysis.text import joined, settings_text
+from pe_research.analysis import protocols
+from pe_research.analysis.frames import axis_of, of_runs, same_proportions, select, sides
+from pe_research.analysis.metrics import Metric, metric_of
+from pe_research.analysis.wording import extended, joined, missing_seeds, settings_text
 
 
-def seed_groups(runs: pd.DataFrame, scores: pd.DataFrame, bigrams: Bigrams) -> list[Group]:
-    """Every group, with its learning rate chosen or passed over. `scores` is from `by_extent`."""
+@dataclasses.dataclass(eq=False)
+class Group:
+    """Runs that differ only in their seed, as scored under one protocol with one extension.
+
+    It is one line of a figure, and one row of a table.
+    """
+
+    runs: pd.DataFrame  # Indexed by run id, whatever their status.
+    settings: dict[str, Any]  # The row of any one of them.
+    protocol: str
+    test: pd.DataFrame  # Final scores: scored runs by the sizes that they all have.
+    validation: pd.DataFrame
+    variant: str  # What sets it apart within its task, beside the encoding.
+    other_settings: str = ""  # Those that vary within its task, but for the learning rate.
+    extension: str = ""
+    without_extension: int = 0  # Seeds that are scored as trained, but not with it.
+    validation_score: float = np.nan
+    chosen: bool = False
+    shown: bool = True
+
+    @property
+    def metric(self) -> Metric:
+        return metric_of(self.settings.get("metric"))
+
+    @property
+    def chance(self) -> float:
+        return float(self.settings["chance"])
+
+    @property
+    def board(self) -> str:
+        return protocols.board_of(self.protocol)
+
+    @property
+    def growth(self) -> str:
+        return protocols.growth_of(self.protocol)
+
+    @property
+    def windows(self) -> str:
+        """Its whole protocol, if that lays windows over a text."""
+        return "" if self.growth else self.board
+
+    @property
+    def models(self) -> tuple[str, str]:
+        """Within a task, equal for the groups of an encoding's runs, whatever their extension."""
+        return self.settings["encoding"], self.variant
+
+    @property
+    def name(self) -> str:
+        return extended(self.settings["encoding"], self.extension)
+
+    @property
+    def axis(self) -> str:
+        return axis_of(self.settings["model"])
+
+    @functools.cached_property
+    def diverged(self) -> int:
+        return int((self.runs["status"] == "diverged").sum())
+
+    @property
+    def unfinished(self) -> int:
+        return len(self.runs) - len(self.test) - self.diverged - self.without_extension
+
+    @property
+    def missing(self) -> list[str]:
+        return missing_seeds(self.diverged, self.unfinished, self.without_extension)
+
+    @property
+    def trained(self) -> tuple[int, int]:
+        """The shortest and the longest training length. An image's height stands for its length."""
+        if self.axis == "resolution":
+            height, _ = sides(self.settings["train.resolution"])
+            return height, height
+        longest = int(self.settings["train.max_length"])
+        has_curriculum = "train.curriculum" not in self.metric.unused_keys
+        varies = has_curriculum and self.settings["train.curriculum"] != "fixed"
+        return int(self.settings["train.min_length"]) if varies else longest, longest
+
+    def seeds(self, scores: pd.DataFrame) -> list[int]:
+        """The seed of each row."""
+        return self.runs["seed"].loc[scores.index].astype(int).tolist()
+
+    def curve(self, scores: pd.DataFrame, low: int = 0, high: float = np.inf) -> pd.DataFrame:
+        """The lengths, or the resolutions in the training image's proportions, within bounds."""
+        trained = self.settings["train.resolution"] if self.axis == "resolution" else 1
+        kept = [low <= sides(s)[0] <= high and same_proportions(s, trained) for s in scores]
+        return scores.loc[:, kept]
+
+    def inside(self, scores: pd.DataFrame) -> pd.DataFrame:
+        return self.curve(scores, *self.trained)
+
+    def beyond(self, scores: pd.DataFrame) -> pd.DataFrame:
+        return self.curve(scores, self.trained[1] + 1)
+
+    def among(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Its scored seeds in a frame indexed by `frames.OWNER`, at the columns that all have."""
+        own = of_runs(frame, self.test.index)
+        return _shared(select(own, extension=self.extension, protocol=self.protocol))
+
+
+def seed_groups(runs: pd.DataFrame, scores: pd.DataFrame, baselines: pd.Series) -> list[Group]:
+    """Every group, with its learning rate chosen or passed over. `scores` is from `by_size`."""
     if runs.empty:
         return []
     runs = runs.sort_values(["seed", "run_id"]).set_index("run_id")
     # A run keeps its scores while it waits to be scored at more lengths.
     complete = (runs["status"] == "done") | runs.get("scored", False)
     final = select(of_runs(scores, runs.index[complete]), final=True).droplevel("step")
-    groups = []
+    groups, baseline = [], baselines.to_dict()
     for _, task_runs in runs.groupby("task"):
         task_final = of_runs(final, task_runs.index)
-        protocols = _protocols(of_runs(scores, task_runs.index))
-        if any(map(language.windows_of, protocols)):
-            ways = _protocols(task_final) or protocols
-        else:
-            ways = sorted(set(map(images.growth_of, protocols))) or [""]
-        for rivals, family_final in _rivals(task_runs, task_final, ways):
-            protocol, run_ids = rivals[0].protocol, family_final.index.unique("run_id")
-            if known := [bigrams[r, protocol] for r in run_ids if (r, protocol) in bigrams]:
-                for group in rivals:
+        used = _protocols(of_runs(scores, task_runs.index))
+        if any(map(protocols.windows_of, used)):
+            used = _protocols(task_final) or used
+        boards = sorted(set(map(protocols.board_of, used))) or [""]
+        for candidates, own in _candidates(task_runs, task_final, boards):
+            keys = [(run, candidates[0].protocol) for run in own.index.unique("run_id")]
+            if known := [baseline[key] for key in keys if key in baseline]:
+                for group in candidates:
                     group.settings["chance"] = known[0]
-            choose_rate(rivals)
-            names = sorted(family_final.index.unique("extension"))
-            groups += rivals if "" in names or not names else []
-            groups += [_with(g, name, family_final) for name in names if name for g in rivals]
+            _choose_learning_rate(candidates)
+            names = sorted(own.index.unique("extension"))
+            groups += candidates if "" in names or not names else []
+            groups += [_with(group, name, own) for name in names if name for group in candidates]
     return groups
 
 
@@ -44,28 +144,28 @@ def _protocols(final: pd.DataFrame) -> list[str]:
     return sorted(final.index.unique("protocol"))
 
 
-def _rivals(
-    runs: pd.DataFrame, final: pd.DataFrame, ways: list[str]
+def _candidates(
+    runs: pd.DataFrame, final: pd.DataFrame, boards: list[str]
 ) -> Iterator[tuple[list[Group], pd.DataFrame]]:
-    """One task's groups as trained, in lists that differ only in rate, each with all its scores.
+    """One task's groups as trained, in lists that differ only in learning rate, with their scores.
 
-    Runs of which no rate has scores are counted under each of the task's `ways` of scoring.
+    A list with no scores at all has no protocol, and is counted on each of the task's `boards`.
     """
     text = settings_text(runs)
     varying = [name for name in text if text[name].nunique() > 1]
-    words = [{*protocol.split(), *ways} for protocol in _protocols(final)]
+    words = [{*protocol.split(), *boards} for protocol in _protocols(final)]
     others = [text[name] for name in varying if name != "learning_rate"]
     for _, family in runs.groupby([runs["encoding"], *others]):
         family_final = of_runs(final, family.index)
-        for protocol in _protocols(family_final) or ways:
+        for protocol in _protocols(family_final) or boards:
             own = select(family_final, protocol=protocol)
             scoring = [word for word in protocol.split() if not all(word in w for w in words)]
-            if language.windows_of(protocol):  # It heads a table and a panel of its own.
+            if protocol in boards:  # It heads a table of its own.
                 scoring = []
-            rivals = []
+            candidates = []
             for _, seeds in family.groupby("learning_rate"):
                 scored = of_runs(family_final, seeds.index)
-                # A rate with no scores has no protocol, and is counted under each of its rivals'.
+                # A learning rate with no scores is counted under each protocol of the others.
                 if len(scored) and protocol not in _protocols(scored):
                     continue
                 test, validation = _splits(of_runs(own, seeds.index), "")
@@ -73,22 +173,46 @@ def _rivals(
                 variant = joined(*named.values(), " ".join(scoring))
                 rest = joined(*(words for name, words in named.items() if "." in name))
                 settings = seeds.iloc[0].to_dict()
-                rivals.append(Group(seeds, settings, protocol, test, validation, variant, rest))
-            yield rivals, own
+                candidates.append(Group(seeds, settings, protocol, test, validation, variant, rest))
+            yield candidates, own
+
+
+def _choose_learning_rate(candidates: list[Group]) -> None:
+    """Marks the best on validation. Ties go to the lowest, and test scores play no part."""
+    scored = [group for group in candidates if len(group.test)]
+    if not scored or any(len(group.validation) < len(group.test) for group in scored):
+        return
+    # They are compared on the same sizes, or the one scored on smaller ones would win.
+    first, shared = scored[0], pd.concat([group.validation for group in scored]).dropna(axis=1)
+    if first.metric.is_loss:  # Where all collapse, the one that learned least extrapolates best.
+        sizes = list(first.inside(shared)) or list(shared)
+    else:
+        sizes = list(first.beyond(shared)) or list(first.inside(shared))
+    if not sizes:
+        return
+    for group in scored:
+        diverged = np.nan_to_num(group.chance)
+        if group.metric.is_loss:  # Diverging must not pay.
+            diverged = max(diverged, shared[sizes].mean(axis=1).max())
+        seeds = [*group.validation[sizes].mean(axis=1), *[diverged] * group.diverged]
+        group.validation_score = float(np.mean(seeds))
+    best = max(scored, key=lambda group: group.metric.sign * group.validation_score)
+    for group in candidates:
+        group.chosen = group.shown = group is best
 
 
 def _with(trained: Group, extension: str, final: pd.DataFrame) -> Group:
     """The same runs with an extension. They keep the choice that was made on them as trained."""
     test, validation = _splits(of_runs(final, trained.runs.index), extension)
+    without = len(trained.test.index.difference(test.index))
     return dataclasses.replace(
-        trained,
-        test=test,
-        validation=validation,
-        extension=extension,
-        without_extension=len(trained.test.index.difference(test.index)),
+        trained, test=test, validation=validation, extension=extension, without_extension=without
     )
 
 
 def _splits(final: pd.DataFrame, extension: str) -> list[pd.DataFrame]:
-    splits = (select(final, extension=extension, split=split) for split in ("test", "validation"))
-    return [rows.dropna(axis=1) if len(rows) else pd.DataFrame() for rows in splits]
+    return [_shared(select(final, extension=extension, split=s)) for s in ("test", "validation")]
+
+
+def _shared(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.dropna(axis=1) if len(rows) else pd.DataFrame()

@@ -1,15 +1,9 @@
-"""95% intervals over seeds. docs/statistics.md has their measured coverage."""
+"""95% intervals over seeds. The manual has their measured coverage."""
 
 import numpy as np
 from jaxtyping import Float
 
 _TAIL = 0.025
-SHARE, UNBOUNDED = (0.0, 1.0), (0.0, np.inf)  # What a score can be.
-MEANING = "Intervals are 95% Student's t intervals over seeds."
-FEW_SEEDS = (
-    "An interval is too narrow, or has no width, when few seeds happen to land together: three "
-    "alike do not rule out that most others would land elsewhere."
-)
 
 
 def mean_interval(
@@ -19,7 +13,7 @@ def mean_interval(
     from scipy import special  # Workers import this module, and compute no interval.
 
     count, unknown = len(values), np.full(values.shape[1:], np.nan)
-    with np.errstate(invalid="ignore", over="ignore"):  # A score on text may be infinite.
+    with np.errstate(invalid="ignore", over="ignore"):  # A loss may be infinite.
         mean, half = values.mean(axis=0) if count else unknown, unknown
         if count > 1:
             half = special.stdtrit(count - 1, 1 - _TAIL) * values.std(axis=0, ddof=1) / count**0.5

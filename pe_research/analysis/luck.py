@@ -48,7 +48,7 @@ class Verdict:
     may_be_split: bool = False  # The t test fails, but other seeds lie as far apart.
 
 
-def judge(every: Sequence[Samples]) -> list[Verdict]:
+def verdicts(every: Sequence[Samples]) -> list[Verdict]:
     """A two-sample t test at each place, with Bonferroni's correction, which allows correlation.
 
     The mean of a curve is a test of its own, as there are fewer of those to correct for.
@@ -56,22 +56,22 @@ def judge(every: Sequence[Samples]) -> list[Verdict]:
     from scipy import special
 
     tests = collections.Counter(is_mean for samples in every for is_mean in samples.is_mean)
-    widest, verdicts = _widest(every), []
+    widest, found = _widest(every), []
     for number, samples in enumerate(every):
         others = np.zeros(len(samples.places))
         if samples.split_chance > FALSE_ALARMS / len(every):
             # Three runs or more that are repeated seed for seed are the least likely to split.
             scope = samples.task if samples.same_seeds and len(samples.rerun) > 2 else None
             spans = [[s for s, who in widest[scope, at] if who != number] for at in samples.places]
-            others = np.array([max(found, default=0) for found in spans])
+            others = np.array([max(each, default=0) for each in spans])
         tails = FALSE_ALARMS / 4 / np.array([tests[is_mean] for is_mean in samples.is_mean])
-        verdicts.append(_verdict(samples, tails, others))
-    failed = [verdict for verdict in verdicts if verdict.may_be_split or verdict.word == DIFFERS]
+        found.append(_verdict(samples, tails, others))
+    failed = [verdict for verdict in found if verdict.may_be_split or verdict.word == DIFFERS]
     expected = sum(samples.split_chance for samples in every)
     if failed and special.bdtrc(len(failed) - 1, len(every), expected / len(every)) < _TOO_MANY:
         for verdict in failed:
             verdict.word, verdict.reason = DIFFERS, ""
-    return verdicts
+    return found
 
 
 def _verdict(

@@ -1,5 +1,6 @@
 """The mean and its interval at each place that was tested."""
 
+import numpy as np
 import pandas as pd
 
 from pe_research.analysis.intervals import mean_interval
@@ -28,15 +29,14 @@ def means_of(study: Study) -> pd.DataFrame:
             "extension": group.extension,
             "settings": group.other_settings,
             "protocol": group.protocol,
-            "metric": group.metric,
+            "metric": group.metric.words,
             "diverged": group.diverged,
         }
         for curve in curves.values():
             scored, values = len(curve.seeds), curve.values
             counts = {"scored": scored, "unfinished": len(group.runs) - scored - group.diverged}
-            spreads = zip(
-                *mean_interval(values, group.bounds), values.min(0), values.max(0), strict=True
-            )
+            interval = mean_interval(values, group.metric.bounds)
+            spreads = np.vstack([interval, values.min(0), values.max(0)]).T
             for point, spread in zip(curve.points, spreads, strict=True):
                 named = dict(zip(("mean", "low", "high", "min", "max"), spread, strict=True))
                 rows.append(shared | counts | point._asdict() | named)

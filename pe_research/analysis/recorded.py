@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pe_research.analysis.metrics import METRICS
 from pe_research.errors import UsageError
 
 NAMES = ["task", "model", "encoding", "learning_rate"]
-WAY = ["extension", "protocol"]
+SCORED_AS = ["extension", "protocol"]
 PLACE = ["split", "step", "metric", "axis", "axis2", "x", "x2"]
-SHARES = ("accuracy", "exact_match")
+SHARES = [name for name, metric in METRICS.items() if metric.is_share]
 _OPTIONAL = ["run_id", "extension", "axis2", "x2", "examples"]
-_REQUIRED = [c for c in [*NAMES, "seed", *WAY, *PLACE, "value"] if c not in _OPTIONAL]
+_REQUIRED = [c for c in [*NAMES, "seed", *SCORED_AS, *PLACE, "value"] if c not in _OPTIONAL]
 _NUMBERS = ["seed", "learning_rate", "step", "x", "x2", "examples", "value"]
 _REMEDY = "Give a workdir's curves.csv, or some of its rows, in UTF-8 with commas between columns."
 
@@ -51,7 +52,7 @@ def read_recorded(source: str | Path | pd.DataFrame) -> pd.DataFrame:
     refuse(is_share & ~(rows["value"] <= 1), "value", "a share from 0 to 1")
     rows = rows.assign(**{n: each_distinct(text[n], setting) for n in ["learning_rate", *settings]})
     rows = rows.drop_duplicates()
-    if (again := rows.duplicated([*NAMES, *settings, "seed", *WAY, *PLACE])).any():
+    if (again := rows.duplicated([*NAMES, *settings, "seed", *SCORED_AS, *PLACE])).any():
         raise UsageError(
             f"Line {again.idxmax() + 2} of {where} gives one seed a second score in the same "
             "place. Remove it, or keep the column of the setting in which the two runs differ."

@@ -10,11 +10,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from pe_research.analysis.frames import bigrams_of, by_cell, by_extent
-from pe_research.analysis.group import Group
-from pe_research.analysis.groups import seed_groups
-from pe_research.analysis.images import growth_of, sides
-from pe_research.analysis.language import windows_of
+from pe_research.analysis.frames import baselines, by_cell, by_size, score_rows, sides
+from pe_research.analysis.groups import Group, seed_groups
 from pe_research.errors import unknown
 
 SCORES = ("in_distribution", "extrapolation")
@@ -58,30 +55,36 @@ class Study:
     """Grouping is the slow part of every table, so a report does it once."""
 
     def __init__(self, runs: pd.DataFrame, curves: pd.DataFrame) -> None:
-        self.runs, self._rows = runs, curves
-        self.groups = seed_groups(runs, by_extent(runs, curves), bigrams_of(curves))
+        self.runs, self._all_rows = runs, curves
+        rows = score_rows(runs, curves)
+        self.by_size, self.by_cell = by_size(rows), by_cell(rows)
+        self.groups = seed_groups(runs, self.by_size, baselines(runs, curves))
+
+    def rows(self, task: str, metric: str) -> pd.DataFrame:
+        """A task's `score_rows` of any metric."""
+        return score_rows(self.runs[self.runs["task"] == task], self._all_rows, metric)
 
     @functools.cached_property
     def curves(self) -> dict[Group, dict[str, Curve]]:
         """Those of the groups that are shown, by axis."""
-        grids = by_cell(self.runs, self._rows)
-        return {group: _curves(group, grids) for group in self.groups if group.shown}
+        return {group: _curves(group, self.by_cell) for group in self.groups if group.shown}
 
     @functools.cached_property
     def contests(self) -> dict[Setup, dict[str, dict[str, Group]]]:
         """The groups that may be compared, by task and by name."""
-        rates = collections.defaultdict(list)
-        scored = {(_setup(g), g.settings["task"]) for g in self.curves if len(g.test)}
+        candidates = collections.defaultdict(list)
+        scored = [group for group in self.curves if len(group.test)]
         for group in self.curves:
             for setup in _setups(group, scored):
-                rates[setup, group.settings["task"], group.name].append(group)
+                candidates[setup, group.settings["task"], group.name].append(group)
         contests: dict[Setup, dict[str, dict[str, Group]]] = {}
-        for (setup, task, name), groups in sorted(rates.items()):
+        for (setup, task, name), groups in sorted(candidates.items()):
             entries = contests.setdefault(setup, {}).setdefault(task, {})
             if len(groups) == 1 or not any(len(group.test) for group in groups):
                 entries[name] = max(groups, key=lambda group: group.unfinished)
             else:  # There are no validation scores to choose by, and test scores must not.
-                entries |= {f"{name} at rate {g.settings['learning_rate']:g}": g for g in groups}
+                for group in groups:
+                    entries[f"{name} at learning rate {group.settings['learning_rate']:g}"] = group
         return contests
 
     def require(self, names: Sequence[str]) -> None:
@@ -101,18 +104,14 @@ def _setup(group: Group) -> Setup:
     return Setup(group.settings["model"], group.other_settings, group.protocol)
 
 
-def _setups(group: Group, scored: set[tuple[Setup, str]]) -> set[Setup]:
+def _setups(group: Group, scored: list[Group]) -> set[Setup]:
     """Runs without scores have no protocol. They count wherever their rivals do."""
     own = _setup(group)
     if len(group.test) or own.protocol != group.growth:
         return {own}
-    alike = {
-        (setup, task)
-        for setup, task in scored
-        if own == setup._replace(protocol=growth_of(setup.protocol))
-    }
-    on_task = {setup for setup, task in alike if task == group.settings["task"]}
-    elsewhere = {setup for setup, _ in alike if bool(windows_of(setup.protocol)) == group.is_text}
+    alike = [g for g in scored if own == _setup(g)._replace(protocol=g.growth)]
+    on_task = {_setup(g) for g in alike if g.settings["task"] == group.settings["task"]}
+    elsewhere = {_setup(g) for g in alike if g.metric.is_loss == group.metric.is_loss}
     return on_task or elsewhere or {own}
 
 
@@ -120,11 +119,11 @@ def _curves(group: Group, grids: dict[str, pd.DataFrame]) -> dict[str, Curve]:
     if group.test.empty:
         return {}
     points = {}
-    for extent in group.test:
-        height, width = sides(extent)
-        points[extent] = Point(group.axis, height, *(("width", width) if width != height else ()))
+    for size in group.test:
+        height, width = sides(size)
+        points[size] = Point(group.axis, height, *(("width", width) if width != height else ()))
     summaries = {
-        (score, Point(group.axis, None)): [points[extent] for extent in part(group.test)]
+        (score, Point(group.axis, None)): [points[size] for size in part(group.test)]
         for score, part in zip(SCORES, (group.inside, group.beyond), strict=True)
     }
     curves = {group.axis: _curve(group, group.test, list(points.values()), summaries)}
@@ -135,7 +134,7 @@ def _curves(group: Group, grids: dict[str, pd.DataFrame]) -> dict[str, Curve]:
             continue
         tested, summaries = [Point(axis, x, "length", length) for x, length in cells], {}
         for point, (x, length) in zip(tested, cells, strict=True):
-            if length >= shortest and not group.is_text:  # Positions in a text are not shifts.
+            if length >= shortest and not group.windows:  # Positions in a text are not shifts.
                 summaries.setdefault((SCORES[length > longest], Point(axis, x)), []).append(point)
         curves[axis] = _curve(group, cells, tested, summaries)
     return curves

@@ -2,17 +2,16 @@
 
 import pandas as pd
 
-from pe_research.analysis import intervals, outcomes
+from pe_research.analysis import wording
 from pe_research.analysis.exports import export_table, markdown_text
 
-_INTERVALS = f"{intervals.MEANING} {intervals.FEW_SEEDS}"
-_RATES = "Where several learning rates were run, they are chosen on validation data."
+_CHOSEN = "Where several learning rates were run, they are chosen on validation data."
+_MEANS = f"{_CHOSEN} {wording.INTERVALS}"
 _NOTES = {
-    "scores": f"Final test scores. {_RATES} {_INTERVALS} {outcomes.SOLVED} Its interval is exact. "
-    f"{outcomes.BEST_OF_N} {outcomes.BREAKS}",
-    "curve_means": f"Final test scores. {_RATES} {_INTERVALS}",
-    "differences": f"The first's test score less the second's, by seed. {_RATES} {_INTERVALS}",
-    "ranks": f"1 is the best, over the tasks on which every encoding has a result. {_RATES}",
+    "scores": f"Final test scores. {_MEANS} {wording.SOLVED} {wording.BEST_OF_N} {wording.BREAKS}",
+    "curve_means": f"Final test scores. {_MEANS}",
+    "differences": f"The first's test score less the second's, by seed. {_MEANS}",
+    "ranks": f"1 is the best, over the tasks on which every encoding has a result. {_CHOSEN}",
 }
 _OF_SCORES = [
     "task", "model", "encoding", "extension", "variant", "protocol", "metric", "scored", "diverged",
@@ -32,7 +31,7 @@ def table_files(name: str, table: pd.DataFrame) -> dict[str, bytes]:
     """By path in the workdir."""
     short = table.drop(columns=["encoding", "extension"]) if name == "ranks" else table
     if name == "scores":
-        breaks = [outcomes.breaks_text(row) for row in table.to_dict("records")]
+        breaks = [wording.breaks_text(row) for row in table.to_dict("records")]
         short = table.assign(breaks=breaks).loc[table["shown"].astype(bool), _OF_SCORES]
     same = [c for c in _CONTEXT if c in short and short[c].nunique(dropna=False) == 1]
     values = {column: short[column].iloc[0] for column in same}

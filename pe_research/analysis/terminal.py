@@ -1,63 +1,79 @@
-"""The table on which a sweep ends."""
+"""The tables on which a sweep ends. They fit in 80 columns, and split no name or number."""
+
+import dataclasses
+import re
+from typing import Any
 
 import pandas as pd
-from rich import box
-from rich.console import Group, RenderableType
-from rich.table import Table
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
 from rich.text import Text
 
-from pe_research.analysis import intervals, language, outcomes
-from pe_research.analysis.images import GROWTHS, axis_of
-from pe_research.analysis.rates import FOR_EXTENSIONS, rate_rule
-from pe_research.analysis.scores import other_proportions, shared_extents
-from pe_research.analysis.text import (
-    extended,
-    extents_text,
-    heading,
-    joined,
-    kind_of,
-    missing_seeds,
-    number,
-)
+from pe_research.analysis import protocols, wording
+from pe_research.analysis.frames import axis_of
+from pe_research.analysis.metrics import metric_of
+from pe_research.analysis.scores import other_proportions, shared_sizes
+from pe_research.analysis.wording import joined, number, sizes_text
 
 _SCORES = {"in_distribution": "in-distribution", "extrapolation": "extrapolation"}
+_GAP = "  "
+
+
+@dataclasses.dataclass
+class _Table:
+    """A label that is too wide for its column stands on its own line, above its numbers.
+
+    Rich's tables would fold it, wherever the column happens to end.
+    """
+
+    labels: list[tuple[str, str]]  # A name and its details.
+    columns: dict[tuple[str, str], list[str]]  # By the two lines of their heading.
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        columns = [[*heading, *cells] for heading, cells in self.columns.items()]
+        padded = [[cell.ljust(max(map(len, cells))) for cell in cells] for cells in columns]
+        top, bottom, *numbers = (_GAP + _GAP.join(row) for row in zip(*padded, strict=True))
+        labels = [_label(name, details, options.max_width) for name, details in self.labels]
+        room = options.max_width - len(top)
+        width = max([len("encoding"), *(min(lines[-1].cell_len, room) for lines in labels)])
+        if top.strip():
+            yield Text((" " * width + top).rstrip(), "bold")
+        yield Text(("encoding".ljust(width) + bottom).rstrip(), "bold")
+        yield Text("─" * min(width + len(top), options.max_width))
+        for lines, row in zip(labels, numbers, strict=True):
+            if lines[-1].cell_len > width:
+                lines.append(Text(_GAP.ljust(width, "."), "dim"))
+            yield from lines[:-1]
+            yield Text.assemble(lines[-1], " " * (width - lines[-1].cell_len), row.rstrip())
+
+
+def _label(name: str, details: str, width: int) -> list[Text]:
+    """In lines that end only between the parts of a spec, or between details."""
+    # Text, because rich would read brackets in a plain string as markup.
+    first, *parts = map(Text, re.split(r"(?=\+[^\W\d]| with )", name))
+    parts += [Text(_GAP + detail, "dim") for detail in details.split("; ") if detail]
+    lines = [first]
+    for part in parts:
+        if lines[-1].cell_len + part.cell_len <= width:
+            lines[-1] += part
+        else:
+            lines.append(Text.assemble(_GAP, (part.plain.lstrip(), part.style)))
+    return lines
 
 
 def score_table(scores: pd.DataFrame) -> RenderableType:
-    """For each task in `scores`, and each way to grow images or read text, rows from the best."""
+    """For each task in `scores` and each eval mode, the rows from the best."""
     if scores.empty:
         return Text("No runs yet.")
     parts: list[RenderableType] = []
-    kinds = scores.apply(kind_of, axis=1)
-    scores = scores.assign(way=scores["protocol"].where(kinds == "text", scores["growth"]))
-    for (task, way), rows in scores[scores["shown"]].groupby(["task", "way"], sort=False):
-        chance = ", ".join(number(value, 2) for value in rows["chance"].unique())
-        baseline = "lower is better, bigram" if kind_of(rows.iloc[0]) == "text" else "chance"
-        measure = f"  ({rows['metric'].iloc[0]}, {baseline} {chance})"
-        meaning = GROWTHS.get(way) or language.meaning(way)
-        parts += [
-            Text.assemble((heading(task, way), "bold"), measure),
-            *([Text(meaning, "dim")] if meaning else []),
-            *_task(rows),
-            Text(),
-        ]
-    note = "Final test scores: mean and 95% t interval over the scored seeds (seeds: scored/all)."
-    if (scores["scored"] > 1).any():
-        note += f" {intervals.FEW_SEEDS}"
-    note += f" {outcomes.SOLVED}" * bool(scores["solved"].notna().any())
-    note += f" {outcomes.BEST_OF_N}"
+    shown = scores[scores["shown"]]
+    boards = shown.groupby([shown["task"], shown["protocol"].map(protocols.board_of)], sort=False)
+    for (task, board), rows in boards:
+        parts += [Text(wording.heading(task, board), "bold"), *_board(rows), Text()]
+    notes = ["Mean test score and 95% interval over seeds. See report.html for the terms."]
+    notes += ["Best of n is chosen on the test set."]
     if not scores["shown"].all():
-        rule = rate_rule(set(kinds))
-        note += f" Only each encoding's best learning rate is shown, {rule}."
-        note += f" {FOR_EXTENSIONS}" * bool(scores["extension"].any())
-    if others := ", ".join(map(str, other_proportions(scores))):
-        note += f" Other proportions ({others}) count in neither score: see report.html."
-    unchosen = scores[scores["shown"] & ~scores["chosen"]]
-    if (unchosen.groupby(["task", "way", "encoding"])["learning_rate"].nunique() > 1).any():
-        note += " Without validation scores no learning rate is chosen, and all are shown."
-    if scores["unfinished"].any():
-        note += " Some runs have failed or not finished, so these results may change."
-    return Group(*parts, Text(note, "dim"))
+        notes[-1] += " Learning rates are chosen on validation."
+    return Group(*parts, Text("\n".join(notes), "dim"))
 
 
 def rank_table(ranks: pd.DataFrame) -> RenderableType:
@@ -66,58 +82,56 @@ def rank_table(ranks: pd.DataFrame) -> RenderableType:
     parts: list[RenderableType] = []
     for setup, board in rows.groupby(["model", "settings", "protocol"], sort=False):
         tasks, left_out = board[["tasks", "tasks_left_out"]].iloc[0]
-        table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        table.add_column("encoding", overflow="fold")
-        for title in ("mean rank", "mean reciprocal rank"):
-            table.add_column(title, justify="right", no_wrap=True)
-        for row in board.to_dict("records"):
-            name = joined(row["name"], *missing_seeds(row["diverged"], row["unfinished"], 0))
-            means = (number(row[mean], 2) for mean in ("mean_rank", "mean_reciprocal_rank"))
-            table.add_row(Text(name), *means)
-        about = joined(*setup, f"{left_out} more lack some result" * bool(left_out))
-        title = f"Extrapolation over {tasks} tasks"
-        parts += [Text(), Text.assemble((title, "bold"), f"  ({about})"), table]
+        labels = [
+            (row["name"], joined(*wording.missing_seeds(row["diverged"], row["unfinished"])))
+            for row in board.to_dict("records")
+        ]
+        columns = {
+            ("", name.replace("_", " ")): [number(value, 2) for value in board[name]]
+            for name in ("mean_rank", "mean_reciprocal_rank")
+        }
+        about = joined(*setup, f"{left_out} more lack some result" if left_out else "")
+        title = Text(f"Extrapolation over {tasks} tasks", "bold")
+        parts += [Text(), title, Text(about, "dim"), _Table(labels, columns)]
     return Group(*parts)
 
 
-def _task(rows: pd.DataFrame) -> list[RenderableType]:
-    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column("encoding", overflow="fold")
-    table.add_column("seeds", justify="right", no_wrap=True)
-    for title in _SCORES.values():
-        table.add_column(f"{title}\nmean  interval", no_wrap=True)
-    has_solved = bool(rows["solved"].notna().any())
-    counts = set(rows["n"]) - {0}
-    n = counts.pop() if len(counts) == 1 else "n"
-    for title in ["solved"] * has_solved + [f"best\nof {n}"]:
-        table.add_column(title, no_wrap=True)
-    axis = axis_of(rows["model"].iloc[0])
-    shared = {score: shared_extents(rows, score) for score in _SCORES}
-    tall = 0
-    for row in rows.to_dict("records"):
-        own_lengths = [
-            f"{title}: {extents_text(row[f'{score}_lengths'], axis)}"
-            for score, title in _SCORES.items()
-            if shared[score] is None and row["scored"]
-        ]
+def _board(table: pd.DataFrame) -> list[RenderableType]:
+    rows: list[Any] = table.to_dict("records")
+    metric, axis = metric_of(rows[0]["metric"]), axis_of(rows[0]["model"])
+    chance = ", ".join(number(value, 2) for value in table["chance"].unique())
+    shared = {score: shared_sizes(table, score) for score in _SCORES}
+    differing = [score for score in _SCORES if shared[score] is None]
+    labels, seeds = [], []
+    for row in rows:
+        own = [f"{_SCORES[s]}: {sizes_text(row[f'{s}_lengths'], axis)}" for s in differing]
         missing = [row[why] for why in ("diverged", "unfinished", "without_extension")]
-        details = joined(row["variant"], *missing_seeds(*missing), *own_lengths)
-        title = extended(row["encoding"], row["extension"])
-        # Text, because rich would read brackets in a plain string as markup.
-        name = Text.assemble(title, (f"\n  {details}" if details else "", "dim"))
-        tall += bool(details) or len(title) > 26
-        seeds = f"{row['scored']}/{row['scored'] + sum(missing)}"
-        best = number(row["best_of_n"], 2) + f" of {row['n']}" * bool(n == "n" and row["n"])
-        last = [number(row["solved"], 2)] * has_solved + [best]
-        table.add_row(name, seeds, *(_spread(row, score) for score in _SCORES), *last)
-    # Rules keep apart rows of several lines, but a few such rows should not double a long table.
-    table.show_lines = tall > (len(rows) // 4 if len(rows) > 12 else 0)
+        details = [
+            row["variant"],
+            *wording.missing_seeds(*missing),
+            *(own if row["scored"] else []),
+        ]
+        labels.append((wording.extended(row["encoding"], row["extension"]), joined(*details)))
+        seeds.append(f"{row['scored']}/{row['scored'] + sum(missing)}")
+    columns = {("", "seeds"): seeds}
+    for score, title in _SCORES.items():
+        columns[title, "mean interval"] = [_spread(row, score) for row in rows]
+    if table["solved"].notna().any():
+        columns["", "solved"] = [number(row["solved"], 2) for row in rows]
+    best, counts = [number(row["best_of_n"], 2) for row in rows], set(table["n"]) - {0}
+    if len(counts) > 1:
+        best = [f"{b} of {n}" if n else b for b, n in zip(best, table["n"], strict=True)]
+    columns["best", f"of {counts.pop() if len(counts) == 1 else 'n'}"] = best
     covered = [
-        f"{_SCORES[s]}: {extents_text(at, axis)}" for s, at in shared.items() if at is not None
+        f"{_SCORES[s]}: {sizes_text(at, axis)}" for s, at in shared.items() if at is not None
     ]
-    return [table, Text(joined(*covered), "dim")]
+    measure = ", ".join(filter(None, [metric.label, metric.direction, metric.baseline]))
+    about = [f"{measure} {chance}", joined(*covered)]
+    if others := ", ".join(map(str, other_proportions(table))):
+        about.append(f"in neither score: {others}")
+    return [Text("\n".join(filter(None, about)), "dim"), _Table(labels, columns)]
 
 
-def _spread(row: dict, score: str) -> str:
+def _spread(row: dict[str, Any], score: str) -> str:
     mean, low, high = (number(row[f"{score}_{part}"], 2) for part in ("mean", "low", "high"))
-    return mean if low == "-" else f"{mean} {low}-{high}"
+    return mean if low == "-" else f"{mean} {low}{' to ' if low.startswith('-') else '-'}{high}"

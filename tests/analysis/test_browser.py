@@ -11,7 +11,7 @@ from study_frames import ENCODINGS, TASKS, study
 
 from pe_research.analysis import differences, ranks, render_report, scores
 from pe_research.analysis.report import panels
-from pe_research.analysis.text import interval_text
+from pe_research.analysis.wording import interval_text
 
 pytestmark = pytest.mark.slow
 TASK, ENCODING = "reverse_string", ENCODINGS[8]

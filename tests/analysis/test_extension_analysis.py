@@ -4,10 +4,9 @@ import itertools
 
 import numpy as np
 from language_frames import extend, text
-from run_frames import heat, lines, on_grid, printed, run, score
-from test_image_analysis import draw, vit
+from run_frames import draw, heat, lines, on_grid, printed, run, score, vit
 
-from pe_research.analysis.rates import FOR_EXTENSIONS
+from pe_research.analysis.wording import FOR_EXTENSIONS
 
 
 def test_an_extension_is_never_pooled_and_seeds_without_it_are_counted():
@@ -28,24 +27,25 @@ def test_an_extension_is_never_pooled_and_seeds_without_it_are_counted():
     ]
     np.testing.assert_allclose(table["extrapolation_mean"], [0.75, 0.2, 0.1, 0.0])
     words = " ".join(printed(table).split())
-    assert "a with e 2/5" in words and "1 without this extension" in words
+    assert "a with e 1 diverged 1 failed or unfinished 1 without this extension" in words
+    assert "2/5" in words
 
 
 def test_an_extension_is_shown_at_the_rate_chosen_for_the_model_as_trained():
-    table = score(
+    made = (
         run({20: 0.3}, {20: 0.3}),
         run({20: 0.4}, {20: 0.4}, learning_rate=0.01),
         extend(run({20: 0.9}, {20: 0.9}), "e"),
         extend(run({20: 0.6}, {20: 0.6}, learning_rate=0.01), "e"),
         extend(run({20: 1.0}, {20: 1.0}), "f"),
     )
-    shown = table[table["shown"]]
+    shown = score(*made).query("shown")
     assert shown[["extension", "learning_rate", "scored"]].to_numpy().tolist() == [
         ["e", 0.01, 1],
         ["", 0.01, 1],
         ["f", 0.01, 0],
     ]
-    assert FOR_EXTENSIONS in " ".join(printed(table).split())
+    assert FOR_EXTENSIONS in draw(*made)[0]
 
 
 def test_extensions_have_curves_on_images_and_maps_on_grids():

@@ -2,45 +2,20 @@
 
 import io
 import re
-from unittest import mock
 
 import pandas as pd
 import pytest
-from run_frames import exporting, frames, lines, parts, printed, readable, run, score
+from run_frames import draw, frames, lines, parts, printed, run, score, vit
 
-from pe_research.analysis import images, render_report, scores
-from pe_research.analysis.report import panels
+from pe_research.analysis import scores
+from pe_research.analysis.protocols import GROWTHS
 
 RESIZED = {14: 0.1, 28: 0.9, 56: 0.6, 84: 0.2, "28x56": 0.123, "56x28": 0.456}
 ON_CANVAS = {28: 0.9, 56: 0.8, 84: 0.7, "28x56": 0.789}
 
 
-def vit(test=None, validation=None, growth="resize", **changes):
-    """As `run`, with accuracies by resolution."""
-    settings = {"task": "pictures", "model": "vit", "train__resolution": 28, "model__patch": 7}
-    settings["eval__lengths"] = None
-    row, points = run(test, validation, protocol=f"{growth} examples=8", **settings | changes)
-    for point in points:
-        height, _, width = str(point["x"]).partition("x")
-        point |= {"axis": "resolution", "x": int(height), "axis2": "width" if width else ""}
-        point["x2"] = int(width) if width else None
-    return row, points
-
-
 def both(**changes):
     return vit(RESIZED, **changes), vit(ON_CANVAS, growth="canvas", **changes)
-
-
-def draw(*made):
-    """Gives the page, and the figures by name. Every run has one training point."""
-    drawn = []
-    runs, curves = frames(*made)
-    training = runs[["run_id"]].assign(step=100, loss=1.0, accuracy=0.5)
-    with mock.patch.object(panels, "export", exporting(drawn.append)):
-        files = render_report(runs, curves, training)
-    page = readable(files.pop("report.html"))
-    names = (name.removeprefix("figures/").removesuffix(".png") for name in files)
-    return page, dict(zip(names, drawn, strict=True))
 
 
 def test_scores_leave_out_smaller_images_other_proportions_and_the_other_growth():
@@ -114,7 +89,7 @@ def test_runs_without_scores_are_counted_under_each_growth():
     assert table.query("diverged == 1")["growth"].tolist() == ["resize", "canvas"]
     page, _ = draw(vit())
     assert "length" not in page.lower() + printed(score(vit()))
-    training = [vit(early={56: 0.5}, growth=growth) for growth in images.GROWTHS]
+    training = [vit(early={56: 0.5}, growth=growth) for growth in GROWTHS]
     assert {"pictures-resize-progress", "pictures-canvas-progress"} < set(draw(*training)[1])
 
 
@@ -143,13 +118,13 @@ def test_each_growth_has_its_own_figures_and_tables():
     assert (trained.get_xdata()[0], chance.get_ydata()[0]) == (28, 0.25)
 
     _, resize, canvas = parts(page)
-    assert images.GROWTHS["resize"] in resize and images.GROWTHS["canvas"] in canvas
+    assert GROWTHS["resize"] in resize and GROWTHS["canvas"] in canvas
     assert "0.123" in resize and "0.456" in resize and "0.789" not in resize
     assert "0.789" in canvas and "56x28" not in canvas
     terminal = printed(score(*made))
     first, second = terminal.split("pictures: canvas")
-    assert images.GROWTHS["resize"] in first and " 0.40 " in first
-    assert images.GROWTHS["canvas"] in second and " 0.75 " in second
+    assert " 0.40 " in first
+    assert "pictures: resize" in first and " 0.75 " in second
     texts = [t for f in figures.values() for t in f.findobj(lambda a: hasattr(a, "get_text"))]
     assert not re.search("(?i)length|token", page + terminal + str([t.get_text() for t in texts]))
 

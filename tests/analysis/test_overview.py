@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from coloraide import Color
 from language_frames import text
-from run_frames import run
-from test_image_analysis import draw
+from run_frames import draw, run
 
 from pe_research.analysis.report import overview, sections
 from pe_research.analysis.report.styles import COLOURS

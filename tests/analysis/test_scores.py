@@ -69,8 +69,7 @@ def test_the_rate_is_chosen_on_validation_and_not_on_test():
     good_on_validation = run({20: 0.3}, {10: 0.6, 20: 0.5}, learning_rate=0.01)
     assert chosen_rates(good_on_test, good_on_validation) == [0.01]
     text = printed(score(good_on_test, good_on_validation))
-    (row,) = (line.split() for line in text.splitlines() if line.startswith("a "))
-    assert row == ["a", "1/1", "-", "0.30", "0.00", "0.90"]  # The last is the best of 2.
+    assert "a learning_rate=0.01 1/1 - 0.30 0.00 0.90" in " ".join(text.split())  # Best of 2.
     assert "of 2" in text and "chosen on the test set" in " ".join(text.split())
 
 
@@ -98,22 +97,3 @@ def test_a_rate_that_always_diverged_does_not_hide_one_below_chance():
 def test_without_validation_for_every_rate_all_are_shown(validation):
     table = score(run({20: 0.9}), run({20: 0.3}, validation, learning_rate=0.01))
     assert table["shown"].all() and not table["chosen"].any()
-
-
-def test_the_terminal_folds_names_and_reads_no_markup():
-    name = "[bold]x[/nothing]:smile:" + "Q" * 150
-    text = printed(
-        score(
-            run({10: 1.0, 20: 0.5}, encoding=name, task="[/t]"),
-            run(encoding=name, task="[/t]", seed=1, status="diverged"),
-        )
-    )
-    assert max(map(len, text.splitlines())) <= 80 and text.count("Q") == 150
-    for part in (name[:24], "[/t]", "1/2", "1 diverged", "of 2", "chance 0.25"):
-        assert part in text
-
-
-def test_one_tall_row_does_not_double_a_long_terminal_table():
-    made = [run({20: 0.5}, encoding=str(n)) for n in range(14)]
-    text = printed(score(*made, run(status="diverged")))
-    assert sum(line.startswith("──") for line in text.splitlines()) == 1

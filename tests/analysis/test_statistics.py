@@ -61,7 +61,6 @@ def test_intervals_are_students_within_the_range_of_a_score():
 def test_identical_seeds_claim_no_certainty():
     table = score(*seeds(1.0, 1.0, 1.0))
     assert list(table.loc[0, ["solved", "solved_low"]]) == pytest.approx([1, 0.025 ** (1 / 3)])
-    assert "do not rule out" in " ".join(printed(table).split())
     assert b"do not rule out" in table_files("scores", table)["tables/scores.md"]
 
 
@@ -129,7 +128,10 @@ def test_differences_use_the_rate_chosen_on_validation_or_name_each():
     assert list(beyond(differences(*frames(*made)))["mean"]) == [0.25]
     made = run({20: 0.5}), run({20: 0.75}, learning_rate=0.01), *seeds(0.25, encoding="b")
     table = differences(*frames(*made), second="b").set_index("first")
-    assert table["mean"].to_dict() == {"a at rate 0.001": 0.25, "a at rate 0.01": 0.5}
+    assert table["mean"].to_dict() == {
+        "a at learning rate 0.001": 0.25,
+        "a at learning rate 0.01": 0.5,
+    }
 
 
 @pytest.mark.parametrize(

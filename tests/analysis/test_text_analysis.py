@@ -7,10 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from language_frames import BIGRAM, SLIDING, WHOLE, extend, text
-from run_frames import chosen_rates, exporting, frames, lines, printed, run, score
-from test_image_analysis import draw, vit
+from run_frames import chosen_rates, draw, exporting, frames, lines, printed, run, score, vit
 
-from pe_research.analysis import language, render_report, scores
+from pe_research.analysis import protocols, render_report, scores
 from pe_research.analysis.report import panels
 from pe_research.training.modalities.text import describe
 from pe_research.training.settings import EvalSettings
@@ -43,7 +42,7 @@ def test_the_rate_is_chosen_by_the_lowest_validation_score_at_the_training_lengt
     learned = text({128: 9.0}, COLLAPSING, learning_rate=0.01)
     barely_learned = text({128: 1.0}, {128: 3.0, 512: 3.0, 2048: 3.0})
     assert chosen_rates(learned, barely_learned) == [0.01]
-    assert "lowest validation" in " ".join(printed(score(learned, barely_learned)).split())
+    assert "lowest validation" in draw(learned, barely_learned)[0]
 
 
 @pytest.mark.parametrize(("steady", "lucky", "counted"), [(2.0, 1.0, BIGRAM), (5.0, 5.5, 5.5)])
@@ -80,14 +79,15 @@ def test_protocols_and_spans_are_ranked_apart():
     assert drawn == {protocol: sorted(pair) for protocol, pair in values.items()}
     assert len(lines(figures["bible-training"].axes[0])) == 2
     for part, (protocol, pair) in zip(page.split("<h3>")[1:], values.items(), strict=True):
-        assert part.startswith(protocol) and language.meaning(protocol) in part
+        assert part.startswith(protocol) and protocols.meaning(protocol) in part
         assert {v for both in values.values() for v in both if f"{v:.3f}" in part} == set(pair)
 
 
 def test_each_protocol_that_training_names_is_explained():
     settings = EvalSettings(windows=("sliding", "last_tokens"), stride=24, last_tokens=7)
-    for way, part in [("non_overlapping", ""), ("sliding", "24 tokens"), ("last_tokens", "last 7")]:
-        sentence = language.meaning(describe(way, 512, settings))
+    parts = {"non_overlapping": "", "sliding": "24 tokens", "last_tokens": "last 7"}
+    for eval_mode, part in parts.items():
+        sentence = protocols.meaning(describe(eval_mode, 512, settings))
         assert part in sentence and "512" in sentence and "?" not in sentence
 
 

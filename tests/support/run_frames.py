@@ -2,12 +2,14 @@
 
 import io
 import re
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 from rich.console import Console
 
-from pe_research.analysis import score_table, scores
+from pe_research.analysis import render_report, score_table, scores
+from pe_research.analysis.report import panels
 
 NOTHING = pd.DataFrame()
 
@@ -38,6 +40,18 @@ def run(test=None, validation=None, *, protocol="blanks examples=8", early=None,
         for x, accuracy in (accuracies or {}).items()
         for metric, value in [("accuracy", accuracy), ("loss", 7.0)]
     ]
+
+
+def vit(test=None, validation=None, growth="resize", **changes):
+    """As `run`, with accuracies by resolution."""
+    settings = {"task": "pictures", "model": "vit", "train__resolution": 28, "model__patch": 7}
+    settings["eval__lengths"] = None
+    row, points = run(test, validation, protocol=f"{growth} examples=8", **settings | changes)
+    for point in points:
+        height, _, width = str(point["x"]).partition("x")
+        point |= {"axis": "resolution", "x": int(height), "axis2": "width" if width else ""}
+        point["x2"] = int(width) if width else None
+    return row, points
 
 
 def on_grid(made, cells, **changes):
@@ -77,6 +91,18 @@ def printed(table):
 def exporting(record):
     """Stands in for `panels.export`. The PNG is whatever `record` makes of the figure."""
     return lambda figure, _: {"png": record(figure) or b"", "svg": b"<svg/>"}
+
+
+def draw(*made):
+    """Gives the page, and the figures by name. Every run has one training point."""
+    drawn = []
+    runs, curves = frames(*made)
+    training = runs[["run_id"]].assign(step=100, loss=1.0, accuracy=0.5)
+    with mock.patch.object(panels, "export", exporting(drawn.append)):
+        files = render_report(runs, curves, training)
+    page = readable(files.pop("report.html"))
+    names = (name.removeprefix("figures/").removesuffix(".png") for name in files)
+    return page, dict(zip(names, drawn, strict=True))
 
 
 def readable(page):

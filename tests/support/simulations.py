@@ -4,7 +4,8 @@ import numpy as np
 from scipy import special, stats
 
 from pe_research.analysis import luck
-from pe_research.analysis.intervals import SHARE, mean_interval, share_interval
+from pe_research.analysis.intervals import mean_interval, share_interval
+from pe_research.analysis.metrics import SHARE
 
 
 def two_modes(solving):
@@ -94,7 +95,7 @@ def verdicts(
                     same_seeds,
                 )
             )
-        found = {verdict.word for verdict in luck.judge(every)[: 1 if drop else None]}
+        found = {verdict.word for verdict in luck.verdicts(every)[: 1 if drop else None]}
         words.append((luck.DIFFERS in found, luck.UNCLEAR in found and luck.DIFFERS not in found))
     return tuple(np.mean(words, axis=0))
 

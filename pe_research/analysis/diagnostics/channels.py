@@ -32,7 +32,7 @@ def positional_channels(
 
     `explained` is the share of its variance that position explains, less what chance would.
     `size` is its root mean square over the median channel's, and `outlier` whether that passes 5.
-    `monotone` is whether a cubic along some axis never turns and holds most of what is explained.
+    `monotone` is whether a cubic along some axis is monotone and holds most of what is explained.
     """
     count, places, _ = states.shape
     coords = np.arange(places) if coords is None else coords
@@ -54,5 +54,5 @@ def _is_monotone(axis: Float[np.ndarray, "T"], curves: Float[np.ndarray, "T D"])
     powers = np.vander((axis[order] - axis.mean()) / max(np.ptp(axis), 1), 4)
     fitted = powers @ np.linalg.lstsq(powers, curves[order])[0]
     steps = np.diff(fitted, axis=0)[np.diff(axis[order]) > 0]
-    never_turns = (steps >= 0).all(0) | (steps <= 0).all(0)
-    return never_turns & (fitted.var(0) > curves.var(0) / 2)
+    is_monotone = (steps >= 0).all(0) | (steps <= 0).all(0)
+    return is_monotone & (fitted.var(0) > curves.var(0) / 2)

@@ -8,7 +8,7 @@ from scipy import special
 
 from pe_research.analysis.diagnostics.arrays import distances
 
-_STEPS, _BATCH, _RATE = 600, 256, 0.01
+_STEPS, _BATCH, _LEARNING_RATE = 600, 256, 0.01
 
 
 class Probed(NamedTuple):
@@ -49,9 +49,10 @@ def _trained(
         d_logits[np.arange(_BATCH), labels[chosen]] -= 1
         d_logits[np.abs(d_logits) < 1e-12] = 0  # Subnormal numbers are very slow.
         d_hidden = d_logits @ layers[1].T * (hidden > 0)
-        rate = _RATE * (1 - step / _STEPS) * (1 - 0.99**step) ** 0.5 / (1 - 0.9**step)
+        learning_rate = _LEARNING_RATE * (1 - step / _STEPS)
+        step_size = learning_rate * (1 - 0.99**step) ** 0.5 / (1 - 0.9**step)
         for n, gradient in enumerate([inputs[chosen].T @ d_hidden, hidden.T @ d_logits]):
             means[n] += 0.1 * (gradient - means[n])
             squares[n] += 0.01 * (gradient**2 - squares[n])
-            layers[n] -= rate * means[n] / (np.sqrt(squares[n]) + 1e-6)
+            layers[n] -= step_size * means[n] / (np.sqrt(squares[n]) + 1e-6)
     return layers

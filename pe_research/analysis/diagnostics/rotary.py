@@ -1,7 +1,7 @@
-"""Measures of the channels of queries and keys, and of the pairs in which they are turned.
+"""Measures of the channels of queries and keys, and of the pairs in which they are rotated.
 
-`pair_of` gives the number of each channel's pair, from the fastest: [0, 0, 1, 1] if neighbours are
-turned together, and [0, 1, 0, 1] if halves are.
+`pair_of` gives the number of each channel's pair, from the highest frequency: [0, 0, 1, 1] if
+neighbours are rotated together, and [0, 1, 0, 1] if halves are.
 """
 
 from typing import NamedTuple
@@ -20,35 +20,35 @@ MASSIVE = 5.0
 
 class Pairs(NamedTuple):
     pair_of: Int[np.ndarray, "H D"]
-    frequency: Float[np.ndarray, "H F"]  # In radians a position. 0 for channels that are left be.
+    frequency: Float[np.ndarray, "H F"]  # In radians a position. 0 for channels not rotated.
 
 
 def find_pairs(
-    turned: Float[np.ndarray, "D T H D"], coords: Float[np.ndarray, "T A"]
+    rotated: Float[np.ndarray, "D T H D"], coords: Float[np.ndarray, "T A"]
 ) -> Pairs | None:
-    """From what an encoding makes of each unit vector at some places, if it turns any in pairs."""
-    width, _, heads, _ = turned.shape
+    """From what an encoding makes of each unit vector at some places, if it rotates any pairs."""
+    width, _, heads, _ = rotated.shape
     steps = coords[:, None] - coords
     neighbours = [np.nonzero((steps == step).all(-1)) for step in np.eye(coords.shape[1])]
     found = Pairs(np.zeros((heads, width), int), np.zeros((heads, (width + 1) // 2)))
     for head in range(heads):
-        mixes = (turned[:, :, head] != 0).any(1) & ~np.eye(width, dtype=bool)
+        mixes = (rotated[:, :, head] != 0).any(1) & ~np.eye(width, dtype=bool)
         if (mixes.sum(1) > 1).any() or (mixes != mixes.T).any():
             return None
-        pairs, speeds = list(np.argwhere(np.triu(mixes))), []
+        pairs, frequencies = list(np.argwhere(np.triu(mixes))), []
         for a, b in pairs:
-            z = turned[a, :, head, a] + 1j * turned[a, :, head, b].astype(float)
+            z = rotated[a, :, head, a] + 1j * rotated[a, :, head, b].astype(float)
             angles = [np.abs(np.angle(z[i] * z[j].conj())).mean() for i, j in neighbours if len(i)]
-            speeds.append(np.linalg.norm(angles))
-        order = np.argsort(-np.array(speeds), kind="stable")
+            frequencies.append(np.linalg.norm(angles))
+        order = np.argsort(-np.array(frequencies), kind="stable")
         channels = [*(c for n in order for c in pairs[n]), *np.flatnonzero(~mixes.any(1))]
         found.pair_of[head, channels] = np.arange(width) // 2
-        found.frequency[head, : len(speeds)] = np.array(speeds)[order]
+        found.frequency[head, : len(frequencies)] = np.array(frequencies)[order]
     return found if found.frequency.any() else None
 
 
 def frequency_usage(vectors: Vectors, pair_of: PairOf) -> Float[np.ndarray, "H F"]:
-    """The mean norm of each pair (Barbero et al. 2024). Turning does not change it."""
+    """The mean norm of each pair (Barbero et al. 2024). Rotation does not change it."""
     squares = np.einsum("nthd,hdf->nthf", vectors**2, _members(pair_of, vectors), optimize=True)
     return np.sqrt(squares).mean((0, 1), dtype=float)
 
@@ -68,7 +68,7 @@ def massive_values(vectors: Vectors) -> Massive:
 def contributions(
     q: Float[np.ndarray, "Q H D"], k: Float[np.ndarray, "K H D"], pair_of: PairOf
 ) -> Float[np.ndarray, "H F Q K"]:
-    """Each pair's part of the product of turned queries and keys."""
+    """Each pair's part of the product of rotated queries and keys."""
     parts = np.einsum("qhd,hdf->hfqd", q, _members(pair_of, q))
     return parts @ k.transpose(1, 2, 0)[:, None]
 
@@ -82,7 +82,7 @@ class Heads(NamedTuple):
 def positional_heads(
     q: Vectors, k: Vectors, pair_of: PairOf, distance: Float[np.ndarray, "Q K"]
 ) -> Heads:
-    """Whether slower pairs serve longer distances (Hong et al. 2024). NaN leaves a key out."""
+    """Whether low frequencies serve longer distances (Hong et al. 2024). NaN leaves a key out."""
     best = np.stack([contributions(*one, pair_of).argmax(1) for one in zip(q, k, strict=True)])
     apart, dominant = mean_by(best, distance[..., None])
     scores = [stats.spearmanr(apart[:, 0], row)[0] if np.ptp(row) else 0.0 for row in dominant]

@@ -1,19 +1,27 @@
-"""One task's figures of final scores. Groups arrive best first, as legends list them."""
+"""One task's line figures: final scores, and how training went. Groups arrive best first."""
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from pe_research.analysis import images, language
-from pe_research.analysis.group import Group
-from pe_research.analysis.images import sides
+from pe_research.analysis.frames import of_runs, select, sides
+from pe_research.analysis.groups import Group
+from pe_research.analysis.intervals import mean_interval
+from pe_research.analysis.metrics import METRICS, Metric
+from pe_research.analysis.protocols import board_of
 from pe_research.analysis.report import marks, scales
-from pe_research.analysis.report.lines import BAND, band, label_of
 from pe_research.analysis.report.panels import finish, make_panels
-from pe_research.analysis.report.styles import Styles
+from pe_research.analysis.report.styles import Style, Styles
+from pe_research.analysis.wording import joined, sizes_text
 
-_EXTENDED = "Hollow markers: an extension, added after training, in its encoding's colour."
-_GAPS = "A line has a gap where a seed's score is not finite."
+_FEW_SEEDS = 5
+_BAND = (
+    "Lines: mean over finished seeds. Bands: its 95% t interval. "
+    f"Faint lines: each seed, where there are 2 to {_FEW_SEEDS}."
+)
+_ALONE = "Thin lines that end in a dot: seeds that diverged, failed or are unfinished."
 
 Curves = dict[Group, pd.DataFrame]  # Seeds by places on the x-axis.
 
@@ -23,10 +31,8 @@ def score_figure(task: str, styles: Styles, note: str) -> Figure | None:
     if all(curve.empty for curve in curves.values()):
         return None
     first = next(iter(styles))
-    if not first.is_text:
-        return _over_extents(task, styles, curves, first.axis.capitalize(), first.metric, note)
-    note = f"{language.BIGRAM} {note}"
-    return _over_extents(task, styles, curves, "Context length (tokens)", first.metric, note)
+    x_label = "Context length (tokens)" if first.windows else first.axis.capitalize()
+    return _final_scores(task, styles, curves, x_label, first.metric, [note])
 
 
 def position_figure(task: str, styles: Styles, note: str, losses: pd.DataFrame) -> Figure | None:
@@ -40,47 +46,150 @@ def position_figure(task: str, styles: Styles, note: str, losses: pd.DataFrame) 
     }
     if not curves:
         return None
-    boards = {group.board for group in curves}
-    left_out = sum(group.board in boards and group not in curves for group in styles)
     notes = [
         "Each point is the mean over the positions since the one before.",
         "All lines read the same tokens, so the bumps that they share come from the text.",
-        f"Lines left out, for want of scores at this length: {left_out}." * bool(left_out),
     ]
+    boards = {group.board for group in curves}
+    if left_out := sum(group.board in boards and group not in curves for group in styles):
+        notes.append(f"Lines left out, for want of scores at this length: {left_out}.")
     x_label = f"Position in a window of {length} tokens"
-    return _over_extents(
-        task, styles, curves, x_label, "loss", " ".join([*filter(None, notes), note])
-    )
+    return _final_scores(task, styles, curves, x_label, METRICS["loss"], [*notes, note])
 
 
-def _over_extents(
-    task: str, styles: Styles, curves: Curves, x_label: str, metric: str, note: str
+def _final_scores(
+    task: str, styles: Styles, curves: Curves, x_label: str, metric: Metric, notes: list[str]
 ) -> Figure:
-    """Final test scores. The loss is drawn against position, and has no baseline."""
+    """Only the task's own metric has a baseline, and is drawn against size."""
     first, extended = next(iter(styles)), any(group.extension for group in curves)
-    y_label = f"Test {metric}{' in nats per token' * (metric == 'loss')}"
-    y_label = y_label.replace(images.PSNR, "PSNR in dB")
-    y_label += " (lower is better)" * first.is_text
+    y_label = f"Test {metric.label}" + (f" ({metric.direction})" if metric.direction else "")
     figure, panels = make_panels(styles, list(curves), x_label, y_label, named=extended)
-    placed = {g: rows.rename(columns=lambda extent: sides(extent)[0]) for g, rows in curves.items()}
+    placed = {g: rows.rename(columns=lambda size: sides(size)[0]) for g, rows in curves.items()}
     values = [value for rows in curves.values() for value in rows.to_numpy().flat]
     for panel in panels:
         (axes,) = panel.axes
         for group, style in panel.styles.items():
-            band(axes, placed[group], style, group.bounds)
-            panel.entries.append((label_of(group), style))
+            _band(axes, placed[group], style, metric)
+            panel.entries.append((_label(group), style))
         trained = marks.mark_training(axes, curves)
-        if metric != "loss":
-            marks.mark_chance(axes, styles, inside=extended or first.is_text)
-    if first.is_text and metric == "loss":
-        scales.compress_losses(axes, values)
-    elif first.is_text:
-        scales.compress_losses(axes, values + [group.settings["chance"] for group in styles])
-        lengths = [n for group, rows in curves.items() for n in (*rows, group.trained[1])]
-        scales.log_lengths(axes, lengths)
-    elif not first.is_share:
-        scales.from_chance_up(axes, values + [group.settings["chance"] for group in styles])
-    for panel in panels if extended else []:
-        marks.name_lines(panel.axes[0], placed, panel.styles)
-    notes = [BAND, _EXTENDED * extended, _GAPS * bool(np.isinf(values).any())]
-    return finish(figure, task, panels, [*notes, scales.COMPRESSED * first.is_text, note, trained])
+        if metric == first.metric:
+            values += marks.mark_chance(axes, styles, inside=extended)
+    if first.windows and metric == first.metric:
+        scales.log_lengths(axes, [n for g, rows in curves.items() for n in (*rows, g.trained[1])])
+    caption = [_BAND, scales.fit_scores(axes, metric, values)]
+    if extended:
+        caption.append("Hollow markers: an extension, added after training, in its model's colour.")
+        for panel in panels:
+            marks.name_lines(panel.axes[0], placed, panel.styles)
+    if np.isinf(values).any():
+        caption.append("A line has a gap where a seed's score is not finite.")
+    return finish(figure, task, panels, [*caption, *notes, trained])
+
+
+def training_figure(task: str, styles: Styles, note: str, training: pd.DataFrame) -> Figure | None:
+    """`training` has a row per run and a column per (metric, step)."""
+    # Runs were trained once, however many extensions and protocols they were scored with.
+    once = {group.models: group for group in reversed(styles) if not group.extension}
+    logged = {group: training[training.index.isin(group.runs.index)] for group in once.values()}
+    logged = {group: rows for group, rows in logged.items() if len(rows)}
+    if not logged:
+        return None
+    first = next(iter(styles))
+    unit = " per token" if first.axis == "length" else ""
+    y_labels = f"Training loss{unit}", f"Training accuracy{unit}"
+    figure, panels = make_panels(styles, list(logged), "Step", *y_labels, by_board=False)
+    losses, alone = [], False
+    for panel in panels:
+        for group, style in panel.styles.items():
+            rows = logged[group]
+            for axes, name in zip(panel.axes, ("loss", "accuracy"), strict=True):
+                alone |= _over_steps(axes, rows[name], group, style, METRICS[name])
+            # A diverging loss leaves the panel, where it would otherwise flatten all the others.
+            stable = group.runs.loc[rows.index, "status"] != "diverged"
+            losses += rows["loss"][stable].stack().dropna().tolist()
+            panel.entries.append((_label(group), style))
+    if first.metric.is_loss:
+        note = f"{scales.fit_scores(panel.axes[0], METRICS['loss'], losses)} {note}"
+    else:
+        panel.axes[0].set_ylim(0, 1.05 * max(losses, default=0) or None)
+    return finish(figure, task, panels, [_BAND, _ALONE if alone else "", note])
+
+
+def progress_figure(task: str, styles: Styles, note: str, scores: pd.DataFrame) -> Figure | None:
+    """The extrapolation score against step, if there was evaluation during training."""
+    scores = of_runs(scores, pd.Index([run for g in styles for run in g.runs.index]))
+    scores = select(scores, extension="")
+    early = scores.index[~scores.index.get_level_values("final").astype(bool)]
+    split = "test" if "test" in early.unique("split") else "validation"
+    first, protocols = next(iter(styles)), {group.protocol for group in styles}
+    lines = []
+    for group in (group for group in styles if not group.extension):
+        own = select(of_runs(scores, group.runs.index), split=split)
+        for protocol, rows in own.groupby("protocol"):
+            is_other = protocol != group.protocol
+            is_foreign = (is_other and protocol in protocols) or board_of(protocol) != group.board
+            if is_foreign or all(rows.index.unique("final")):
+                continue
+            # Only sizes scored at every step, or a change of sizes would look like progress.
+            rows = group.beyond(rows.dropna(axis=1)).droplevel(["protocol", "final"])
+            if not rows.empty:
+                label = joined(_label(group), protocol if is_other else "")
+                lines.append((group, label, tuple(rows), rows.mean(axis=1).unstack("step")))
+    if not lines:
+        return None
+    y_label = f"Extrapolation score ({split} {first.metric.label})"
+    figure, panels = make_panels(styles, [group for group, *_ in lines], "Step", y_label)
+    differ = len({sizes for _, _, sizes, _ in lines}) > 1
+    values, alone = [value for *_, by_step in lines for value in by_step.to_numpy().flat], False
+    for panel in panels:
+        (axes,) = panel.axes
+        for group, label, sizes, by_step in lines:
+            if style := panel.styles.get(group):
+                alone |= _over_steps(axes, by_step, group, style, group.metric)
+                scored_at = sizes_text(sizes, first.axis) if differ else ""
+                panel.entries.append((joined(label, scored_at), style))
+        values += marks.mark_chance(axes, styles)
+    covered = "" if differ else f"Scored at {sizes_text(sizes, first.axis)}."
+    notes = [_ALONE if alone else "", covered, scales.fit_scores(axes, first.metric, values), note]
+    return finish(figure, task, panels, [_BAND, *notes])
+
+
+def _band(axes: Axes, seeds: pd.DataFrame, style: Style, metric: Metric) -> None:
+    """The mean of the rows and its interval, at the columns that all of them have."""
+    seeds = seeds.dropna(axis=1)
+    if seeds.empty:
+        return
+    x, values = seeds.columns.to_numpy(float), seeds.where(np.isfinite(seeds)).to_numpy(float)
+    mean, low, high = mean_interval(values, metric.bounds)
+    own = {"color": style["color"], "gid": style.get("gid")}
+    alpha = 0.05 if "markerfacecolor" in style else 0.09  # Extensions share a colour.
+    # The edge keeps the interval visible where there is only one x.
+    axes.fill_between(x, low, high, alpha=alpha, linewidth=0 if len(x) > 1 else 6, **own)
+    if 1 < len(values) <= _FEW_SEEDS and len(x) > 1:
+        paths = [np.column_stack([x, seed]) for seed in values]
+        axes.add_collection(LineCollection(paths, linewidth=0.5, alpha=0.45, zorder=1.5, **own))
+    elif 1 < len(values) <= _FEW_SEEDS:
+        axes.scatter(x.repeat(len(values)), values[:, 0], marker="_", alpha=0.45, **own)
+    # Staggered, so that the markers of lines that coincide do not hide each other.
+    stride = 1 if len(x) <= 16 else len(x) // 8
+    markers = (int(0.38 * len(axes.lines) * stride) % stride, stride)
+    axes.plot(x, mean, markevery=markers, **style)
+
+
+def _over_steps(
+    axes: Axes, seeds: pd.DataFrame, group: Group, style: Style, metric: Metric
+) -> bool:
+    """True if a seed is unfinished. It is drawn singly, as a mean would jump where it stops."""
+    is_done = group.runs.loc[seeds.index, "status"] == "done"
+    finished = is_done | seeds.index.isin(group.test.index)
+    _band(axes, seeds[finished], style, metric)
+    own = {"color": style["color"], "gid": style.get("gid")}
+    for _, seed in seeds[~finished].iterrows():
+        axes.plot(seed.dropna(), linewidth=0.6, marker=".", markevery=[-1], **own)
+    return not finished.all()
+
+
+def _label(group: Group) -> str:
+    missing = ", ".join(group.missing)
+    seeds = f"{len(group.test)} of {len(group.runs)} seeds: {missing}" if missing else ""
+    return joined(group.name, group.variant, seeds)

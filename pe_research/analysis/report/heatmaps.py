@@ -1,4 +1,4 @@
-"""Accuracy on the grid of length by a task's second axis: a heat map for each group."""
+"""Scores on the grid of length by a task's second axis: a heat map for each group."""
 
 import math
 import textwrap
@@ -7,14 +7,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 
-from pe_research.analysis.group import Group
+from pe_research.analysis.groups import Group
+from pe_research.analysis.metrics import SHARE
 from pe_research.analysis.report.panels import RANKED
 from pe_research.analysis.report.styles import Styles
-from pe_research.analysis.text import joined
+from pe_research.analysis.wording import counted, joined, training_range
 
 _MOST_WRITTEN = 8  # Rows or columns, beyond which values do not fit in their cells.
 _MOST_SHAPES = 200  # Cells, beyond which a picture of them is much smaller.
@@ -35,15 +37,19 @@ def grid_figure(
     ranges = {group.trained for group in groups}
     titles = [_title(group, len(seeds[group]), len(ranges) > 1) for group in groups]
     figure, maps, bar = _layout(titles)
+    norm = Normalize(*SHARE)
+    if not groups[0].metric.is_share:
+        norm = Normalize()
+        norm.autoscale(np.ma.masked_invalid(pd.concat(seeds.values()).to_numpy(float)))
     for place, (group, axes) in enumerate(zip(groups, maps, strict=True)):
         means = seeds[group].mean().reindex(grid).to_numpy(float).reshape(len(values), -1)
         # A mesh, because PDF viewers blur a small image across its cells.
         edges = [np.arange(count + 1) - 0.5 for count in (len(lengths), len(values))]
-        mesh = axes.pcolormesh(*edges, means, cmap="viridis", vmin=0, vmax=1)
+        mesh = axes.pcolormesh(*edges, means, cmap="viridis", norm=norm)
         mesh.set_rasterized(means.size > _MOST_SHAPES)
         axes.set(gid=styles[group].get("gid"))
         if max(means.shape) <= _MOST_WRITTEN:
-            _write_values(axes, means)
+            _write_values(axes, means, norm)
         _outline(axes, lengths, group.trained)
         _ticks(axes.xaxis, lengths)
         _ticks(axes.yaxis, values)
@@ -51,11 +57,11 @@ def grid_figure(
         if axes.get_position().x0 == maps[0].get_position().x0:
             axes.set_ylabel(axis[:1].upper() + axis[1:], size=8, parse_math=False)
         if not place:
-            figure.colorbar(mesh, cax=bar).set_label(f"Test {groups[0].metric}", size=8)
+            figure.colorbar(mesh, cax=bar).set_label(f"Test {groups[0].metric.label}", size=8)
     notes = [
         "Cells: mean final test score over the seeds counted; blank unless all of them have it.",
         "Rows and columns are the tested values, not to scale.",
-        f"Outline: {_trained(groups[0]) if len(ranges) == 1 else 'training lengths'}.",
+        f"Outline: {training_range(*min(ranges)) if len(ranges) == 1 else 'training lengths'}.",
         f"It says nothing of the {axis} seen in training.",
         RANKED,
         note,
@@ -99,23 +105,17 @@ def _title(group: Group, seeds: int, name_range: bool) -> str:
     missing = group.missing
     if seeds < len(group.test):
         missing.append(f"{len(group.test) - seeds} not tested here")
-    count = f"{seeds} seed{'s' * (seeds != 1)}"
+    count = counted(seeds, "seed")
     if missing:
         count = f"{seeds} of {len(group.runs)} seeds: {', '.join(missing)}"
-    name = joined(group.name, group.variant, _trained(group) * name_range)
+    name = joined(group.name, group.variant, training_range(*group.trained) if name_range else "")
     return "\n".join(textwrap.fill(line, 38) for line in (name, count))
 
 
-def _trained(group: Group) -> str:
-    shortest, longest = group.trained
-    span = f"length {longest}" if shortest == longest else f"lengths {shortest} to {longest}"
-    return f"training {span}"
-
-
-def _write_values(axes: Axes, means: np.ndarray) -> None:
+def _write_values(axes: Axes, means: np.ndarray, norm: Normalize) -> None:
     for row, column in np.argwhere(~np.isnan(means)):
         mean = means[row, column]
-        colour = "white" if mean < 0.45 else "black"
+        colour = "white" if norm(mean) < 0.45 else "black"
         text = axes.text(column, row, f"{mean:.2f}", ha="center", va="center", size=7, c=colour)
         text.set_in_layout(False)  # Measuring thousands of them is slow.
 

@@ -7,9 +7,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 
-from pe_research.analysis.group import Group
-from pe_research.analysis.images import sides
+from pe_research.analysis.frames import sides
+from pe_research.analysis.groups import Group
 from pe_research.analysis.report.styles import Style, Styles
+from pe_research.analysis.wording import training_range
 
 _GREY = "0.35"
 _NAME_HEIGHT, _NAME_LENGTH = 0.036, 32  # As a share of the axes, and in characters.
@@ -25,20 +26,22 @@ class _Name(NamedTuple):
 def mark_training(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
     """Gives the caption's words for what it drew."""
     first = next(iter(curves))
-    if first.is_text:
+    if first.windows:
         return _mark_lengths(axes, curves)
     return (_mark_resolutions if first.axis == "resolution" else _shade_lengths)(axes, curves)
 
 
-def mark_chance(axes: Axes, styles: Styles, inside: bool = False) -> None:
-    """Its name is put `inside` the axes where there is no room beside them."""
-    # Chance is often 0, where the left is taken by the name of the training range.
-    name, within = ("bigram", 0.08) if next(iter(styles)).is_text else ("chance", 0.8)
-    for chance in pd.Series([group.settings["chance"] for group in styles]).dropna().unique():
+def mark_chance(axes: Axes, styles: Styles, inside: bool = False) -> list[float]:
+    """Gives the values marked. The name goes `inside` the axes if there is no room beside them."""
+    metric = next(iter(styles)).metric
+    chances = pd.Series([group.chance for group in styles]).dropna().unique().tolist()
+    # A share's chance is often 0, where the left is taken by the name of the training range.
+    x, side = (0.8 if metric.is_share else 0.08, "bottom") if inside else (1.01, "center")
+    for chance in chances:
         axes.axhline(chance, color=_GREY, linewidth=0.8, zorder=1.8)
-        x, side = (within, "bottom") if inside else (1.01, "center")
         edge = axes.get_yaxis_transform()
-        axes.text(x, chance, name, transform=edge, va=side, color=_GREY, size=9)
+        axes.text(x, chance, metric.baseline, transform=edge, va=side, color=_GREY, size=9)
+    return chances
 
 
 def name_lines(axes: Axes, curves: dict[Group, pd.DataFrame], styles: Styles) -> None:
@@ -47,10 +50,11 @@ def name_lines(axes: Axes, curves: dict[Group, pd.DataFrame], styles: Styles) ->
     to_share = axes.transData + axes.transAxes.inverted()
     names = []
     for group, style in styles.items():
-        means = curves[group].mean().replace(np.inf, np.nan).dropna()
+        means = curves[group].mean().replace([np.inf, -np.inf], np.nan).dropna()
         if len(means):
             end = float(means.index[-1]), float(means.iloc[-1])
-            text = "fine-tuned " * isinstance(group.settings.get("train.parent"), str) + group.name
+            is_tuned = isinstance(group.settings.get("train.parent"), str)
+            text = f"fine-tuned {group.name}" if is_tuned else group.name
             text = text if len(text) <= _NAME_LENGTH else f"{text[: _NAME_LENGTH - 1]}…"
             names.append(_Name(to_share.transform(end)[1], end, text, style))
     names.sort()
@@ -91,25 +95,24 @@ def _shade_lengths(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
     (shortest, longest), *other_ranges = {group.trained for group in curves}
     if other_ranges:
         return "Training ranges differ, so none is shaded."
-    margin = 0.4 * (shortest == longest)
+    margin = 0.4 if shortest == longest else 0
     axes.axvspan(shortest - margin, longest + margin, color="0.92", linewidth=0, zorder=0)
     # Named, as a dark line's band is grey too.
     edge = axes.get_xaxis_transform()
     axes.text(longest, 0.03, "training", transform=edge, rotation=90, ha="right", c=_GREY, size=8)
-    lengths = f"length {longest}" if margin else f"lengths {shortest} to {longest}"
-    return f"Grey area: training {lengths}."
+    return f"Grey area: {training_range(shortest, longest)}."
 
 
 def _mark_resolutions(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
     """Resolutions are placed by their height."""
     for height in {group.trained[0] for group in curves}:
         axes.axvline(height, color="0.88", linewidth=7, zorder=0)
-    tested = sorted({extent for curve in curves.values() for extent in curve}, key=sides)
-    heights = [sides(extent)[0] for extent in tested]
+    tested = sorted({size for curve in curves.values() for size in curve}, key=sides)
+    heights = [sides(size)[0] for size in tested]
     label_width = np.ptp(heights) * len(str(tested[-1])) / 60  # An axis holds some 60 digits.
     if all(np.diff(heights) > label_width):
         axes.set_xticks(heights, map(str, tested))
-    elif any(isinstance(extent, str) for extent in tested):
+    elif any(isinstance(size, str) for size in tested):
         axes.set_xlabel("Resolution (height)")
     trained = sorted({sides(group.settings["train.resolution"]) for group in curves})
     named = ", ".join(f"{height}x{width}" for height, width in trained)

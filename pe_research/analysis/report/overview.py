@@ -7,8 +7,8 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
-from pe_research.analysis import text
-from pe_research.analysis.group import Group
+from pe_research.analysis import wording
+from pe_research.analysis.groups import Group
 from pe_research.analysis.report.sections import section_name
 from pe_research.analysis.study import Setup, Study
 
@@ -48,8 +48,8 @@ def setup_words(study: Study) -> dict[Setup, str]:
     setups = list(study.contests)
     words = [{*setup.protocol.split()} for setup in setups if setup.protocol]
     return {
-        setup: text.joined(
-            setup.model * any(other.model != setup.model for other in setups),
+        setup: wording.joined(
+            setup.model if any(other.model != setup.model for other in setups) else "",
             setup.settings,
             " ".join(word for word in setup.protocol.split() if not all(word in w for w in words)),
         )
@@ -86,7 +86,7 @@ def _entrants(study: Study) -> dict[str, Group]:
 
 
 def _whole_row(group: Group, runs: pd.DataFrame) -> dict[str, Any]:
-    """A cell counts only the chosen rate's seeds, and runs at other rates must be seen too."""
+    """A cell counts only the chosen learning rate's seeds, and the others must be seen too."""
     statuses = runs.loc[runs["encoding"] == group.settings["encoding"], "status"]
     diverged, done = (statuses == "diverged").sum(), (statuses == "done").sum()
     missing = _marks(diverged, len(statuses) - done - diverged)
@@ -95,9 +95,9 @@ def _whole_row(group: Group, runs: pd.DataFrame) -> dict[str, Any]:
 
 def _rank_column(ranks: pd.DataFrame, words: str) -> dict[str, Any]:
     tasks, left_out = ranks.iloc[0][["tasks", "tasks_left_out"]]
-    covered = f"on {tasks}{f' of {tasks + left_out}' * bool(left_out)} tasks"
+    covered = f"on {tasks} of {tasks + left_out} tasks" if left_out else f"on {tasks} tasks"
     means = dict(zip(ranks["name"], ranks["mean_rank"], strict=True))
-    return {"title": "Mean rank", "note": text.joined(covered, words), "ranks": means}
+    return {"title": "Mean rank", "note": wording.joined(covered, words), "ranks": means}
 
 
 def _task_column(task: str, words: str, rows: dict[str, Row], measure: Measure) -> dict[str, Any]:
@@ -105,30 +105,31 @@ def _task_column(task: str, words: str, rows: dict[str, Row], measure: Measure) 
     covered = f"{measure.score or 'extrapolation'}_lengths"
     differ = len({row[covered] for row in rows.values() if row["scored"]}) > 1
     first = next(iter(rows.values()))["group"]
-    notes = [words, "lower is better" * first.is_text, f"{first.axis}s differ by row" * differ]
-    best = 1 if first.is_share else values.min() if first.is_text else values.max()
+    notes = [words, first.metric.direction, f"{first.axis}s differ by row" if differ else ""]
+    best = 1 if first.metric.is_share else values.min() if first.metric.is_loss else values.max()
     cells = {name: _cell(row, measure, best) for name, row in rows.items()}
-    return {"title": task, "note": text.joined(*notes), "link": section_name(first), "cells": cells}
+    note = wording.joined(*notes)
+    return {"title": task, "note": note, "link": section_name(first), "cells": cells}
 
 
 def _cell(row: Row, measure: Measure, best: float) -> dict[str, Any]:
     group, value = row["group"], row[measure.column]
     if measure.column == "best_of_n":
-        said = f"{text.number(value)}, best of {row['n']}, chosen on test"
+        said = f"{wording.number(value)}, best of {row['n']}, chosen on test"
     else:
         ends = (row[f"{measure.score or measure.column}_{end}"] for end in ("low", "high"))
-        said = text.interval_text(value, *ends)
+        said = wording.interval_text(value, *ends)
     cell = {
-        "value": text.number(value, 3 if group.is_text else 2),
-        "said": text.joined(said, f"{row['scored']} scored", *group.missing),
+        "value": wording.number(value, 3 if group.metric.is_loss else 2),
+        "said": wording.joined(said, f"{row['scored']} scored", *group.missing),
         "missing": _marks(group.diverged, group.unfinished + group.without_extension),
         "colours": None,
     }
     if np.isnan(value):
         return cell
     # Chance differs between tasks, and would make a failure on an easy one look like a success.
-    worst = 0 if measure.column == "solved" else np.nan_to_num(float(row["chance"]))
-    gain, room = (-1 if group.is_text else 1) * (np.array([value, best]) - worst)
+    worst = 0 if measure.column == "solved" else np.nan_to_num(group.chance)
+    gain, room = group.metric.sign * (np.array([value, best]) - worst)
     shade = float(np.clip(gain / room, 0, 1)) if room > 0 else 0.0
     return cell | {"colours": _colours(shade)}
 

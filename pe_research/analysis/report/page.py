@@ -1,17 +1,17 @@
 """The report: one page that needs no other file, and its figures for use elsewhere."""
 
 import base64
+import functools
 import hashlib
 from importlib import resources
 
 import jinja2
+import numpy as np
 import pandas as pd
 
-from pe_research.analysis import images, intervals, language, outcomes, text
+from pe_research.analysis import protocols, wording
 from pe_research.analysis.differences import differences_of
-from pe_research.analysis.frames import Sources
 from pe_research.analysis.ranks import ranks_of
-from pe_research.analysis.rates import FOR_EXTENSIONS, rate_rule
 from pe_research.analysis.report import overview, pairs
 from pe_research.analysis.report.sections import Key, constant_settings, section
 from pe_research.analysis.report.styles import encoding_colours
@@ -29,22 +29,23 @@ def render_report(
     to draw is left out. On images, `TASK-resize` and `TASK-canvas` stand for `TASK`.
     """
     runs = runs if len(runs) else pd.DataFrame(columns=["run_id", "status", "task", "encoding"])
-    study, sources = Study(runs, curves), Sources.of(runs, curves, training)
+    study = Study(runs, curves)
+    logs = training.reindex(columns=["run_id", "step", "loss", "accuracy"])
+    logs = logs.replace([np.inf, -np.inf], np.nan).groupby(["run_id", "step"]).mean().unstack()
     table = tabulate(runs, study.groups)
     table["group"] = pd.Series(study.groups, dtype=object)
     tasks = [rows for _, rows in table.groupby(["task", "growth"], sort=False)]
     shown = [list(rows.loc[rows["shown"], "group"]) for rows in tasks]
-    key = Key.of(study.groups, encoding_colours(sources.encodings, shown))
+    key = Key.of(study.groups, encoding_colours(sorted(runs["encoding"].unique()), shown))
     files: dict[str, bytes] = {}
     sections = []
     for rows in tasks:
-        contents, figures = section(rows, runs, sources, key)
+        contents, figures = section(rows, study, logs, key)
         sections.append(contents)
         files |= figures
     ranks = ranks_of(study)
     names = overview.best_first(study, ranks)
-    kinds = set(map(text.kind_of, table.to_dict("records"))) or {"length"}
-    page = _fill(
+    page = _template().render(
         statuses=runs["status"].value_counts().sort_index().to_dict(),
         settings=constant_settings(runs),
         key=key,
@@ -53,36 +54,25 @@ def render_report(
         pairs=pairs.choices(study, differences_of(study), names),
         sections=sections,
         axes=sorted({group.axis for group in study.groups}) or ["length"],
-        kinds=kinds,
-        has_rates=any(board["has_rates"] for s in sections for board in s["boards"]),
-        has_psnr=any(group.metric == images.PSNR for group in study.groups),
+        metrics=list(dict.fromkeys(group.metric for group in study.groups)),
         has_extensions=any(group.extension for group in study.groups),
-        rate_rule=rate_rule(kinds),
     )
     return {"report.html": page.encode(), **files}
 
 
-def _fill(**contents: object) -> str:
-    folder = resources.files(__package__) / "templates"
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text("utf-8")),
+        loader=jinja2.PackageLoader(__package__),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        number=text.number, extents=text.extents_text, breaks=outcomes.breaks_text
-    )
+    environment.filters.update(number=wording.number, sizes=wording.sizes_text)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    script = (folder / "report.js").read_text("utf-8")
-    return environment.get_template("report.html.jinja").render(
-        contents,
-        script=script,
-        # The browser is told to run this script alone, and to fetch nothing.
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        extension_rule=FOR_EXTENSIONS,
-        bigram=language.BIGRAM,
-        intervals=intervals,
-        outcomes=outcomes,
-    )
+    script = (resources.files(__package__) / "templates/report.js").read_text("utf-8")
+    # The browser is told to run this script alone, and to fetch nothing.
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    environment.globals.update(script=script, digest=digest, protocols=protocols, wording=wording)
+    return environment.get_template("report.html.jinja")

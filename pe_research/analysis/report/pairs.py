@@ -5,7 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from pe_research.analysis import text
+from pe_research.analysis import wording
+from pe_research.analysis.metrics import metric_of
 from pe_research.analysis.report.overview import setup_words
 from pe_research.analysis.study import SCORES, Setup, Study
 
@@ -23,11 +24,11 @@ def choices(study: Study, differences: pd.DataFrame, names: list[str]) -> dict[s
     for row in differences[differences["x"].isna()].to_dict("records"):
         first, second = places[row["first"]], places[row["second"]]
         setup = Setup(*(row[field] for field in Setup._fields))
-        missing = text.missing_seeds(row["diverged"], row["unfinished"], 0)
-        lower = "lower is better" * ("bits" in row["metric"])
-        covered = f"{row['tasks']} tasks" * (row["tasks"] > 1)
-        note = text.joined(covered, setups[setup], lower)
-        said = row["task"], note, text.joined(str(row["pairs"]), *missing)
+        missing = wording.missing_seeds(row["diverged"], row["unfinished"])
+        covered = f"{row['tasks']} tasks" if row["tasks"] > 1 else ""
+        directions = {metric_of(name).direction for name in row["metric"].split(", ")}
+        note = wording.joined(covered, setups[setup], *sorted(directions))
+        said = row["task"], note, wording.joined(str(row["pairs"]), *missing)
         blank = [*(words.setdefault(part, len(words)) for part in said), None, None]
         own = found.setdefault((min(first, second), max(first, second)), {})
         own.setdefault((row["task"], setup), blank)[3 + SCORES.index(row["score"])] = _spread(

@@ -11,11 +11,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
-from pe_research.analysis.group import Group
+from pe_research.analysis.groups import Group
 from pe_research.analysis.report.styles import Style, Styles, split
 
 _MOST_IN_A_COLUMN = 12
-_SPLIT = "Panels share their axes."
 RANKED = "Ordered by extrapolation score, best first; those without one come last."
 _METADATA = {"pdf": {"CreationDate": None}}  # The same results give the same files.
 WIDTH = 7.5  # Of one panel, in inches.
@@ -86,7 +85,8 @@ def finish(figure: Figure, task: str, panels: list[Panel], notes: list[str]) -> 
             legends.append(_legend(figure, panel.entries, corner, 100 if columns == 1 else 80))
         below = Bbox.union(legends)
         top = below.y0
-    notes = notes + [RANKED, _SPLIT] * any(panel.is_cut for panel in panels)
+    if any(panel.is_cut for panel in panels):
+        notes = [*notes, RANKED, "Panels share their axes."]
     caption = textwrap.fill(" ".join(filter(None, notes)), 125 * columns)
     figure.text(below.x0, below.y0 - 0.01, caption, va="top", size=8, color="0.3")
     return figure
@@ -109,7 +109,7 @@ def export(figure: Figure, suffixes: tuple[str, ...] = ("png", "pdf")) -> dict[s
 def _legend(
     figure: Figure, entries: list[tuple[str, Style]], corner: tuple[float, float], wrap: int
 ) -> Bbox:
-    """Adds a legend, and gives its extent as fractions of the figure."""
+    """Adds a legend, and gives its box as fractions of the figure."""
     half = wrap * 42 // 100
     paired = len(entries) > _MOST_IN_A_COLUMN or max(len(label) for label, _ in entries) <= half
     legend = figure.legend(

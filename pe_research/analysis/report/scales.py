@@ -1,10 +1,11 @@
-"""Axes for language models, whose lengths double and whose losses have no ceiling."""
+"""The scales of a figure's axes: lengths that double, and scores that have no ceiling."""
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullLocator
 
-COMPRESSED = "The vertical scale is compressed towards the top: read its ticks."
+from pe_research.analysis.metrics import Metric
+
 _EVEN_SHARE = 0.15  # The scale is about even up to this share above the lowest loss.
 _MOST_TICKS = 9
 
@@ -21,10 +22,21 @@ def log_lengths(axes: Axes, lengths: list[int]) -> None:
     axes.xaxis.set_minor_locator(NullLocator())
 
 
-def compress_losses(axes: Axes, losses: list[float]) -> None:
-    """Shows all of `losses`. A collapse takes little room, and leaves the rest to the low ones."""
-    finite = [loss for loss in losses if np.isfinite(loss)] or [0.0, 1.0]
+def fit_scores(axes: Axes, metric: Metric, values: list[float]) -> str:
+    """Shows all of `values`, though not their bands. Gives the caption's words for the scale."""
+    finite = [value for value in values if np.isfinite(value)] or [0.0, 1.0]
     low, high = min(finite), max(finite)
+    if metric.is_loss:
+        _compress(axes, low, high)
+        return "Lower is better. The scale of the loss is compressed towards the top."
+    if not metric.is_share:
+        margin = 0.05 * (high - low) or 1
+        axes.set_ylim(low - margin, high + margin)
+    return ""
+
+
+def _compress(axes: Axes, low: float, high: float) -> None:
+    """A collapse takes little room, and leaves the rest to the low losses."""
     width = max(_EVEN_SHARE * low, 0.01)
 
     def forward(loss: np.ndarray) -> np.ndarray:
@@ -48,8 +60,3 @@ def compress_losses(axes: Axes, losses: list[float]) -> None:
     axes.set_yticks(sorted(ticks))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set_ylim(*inverse(heights[[0, -1]]))
-
-
-def from_chance_up(axes: Axes, values: list[float]) -> None:
-    """For a score with no upper end. Bands, which may be far wider, do not set the range."""
-    axes.set_ylim(np.nanmin(values) - 1, np.nanmax(values) + 1)

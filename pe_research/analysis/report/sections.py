@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from pe_research.analysis import language, text
-from pe_research.analysis.frames import Sources
-from pe_research.analysis.group import Group
-from pe_research.analysis.images import GROWTHS
-from pe_research.analysis.rates import FOR_EXTENSIONS
-from pe_research.analysis.report import figures, heatmaps, panels, step_figures
+from pe_research.analysis import protocols, wording
+from pe_research.analysis.frames import by_cell, by_size, select, sides
+from pe_research.analysis.groups import Group
+from pe_research.analysis.metrics import METRICS
+from pe_research.analysis.report import figures, heatmaps, panels
 from pe_research.analysis.report.inline import gid_of, inline_svg
 from pe_research.analysis.report.styles import Styles, line_styles
-from pe_research.analysis.scores import other_proportions, shared_extents
+from pe_research.analysis.scores import other_proportions, shared_sizes
+from pe_research.analysis.study import SCORES, Study
 
 _OVER_STEPS = ("training", "progress")
 
@@ -39,14 +39,13 @@ class Key(NamedTuple):
 
 
 def section(
-    rows: pd.DataFrame, runs: pd.DataFrame, sources: Sources, key: Key
+    rows: pd.DataFrame, study: Study, logs: pd.DataFrame, key: Key
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """What the template needs, and the figures' files. `rows` are scores, with their `group`."""
-    groups = list(rows["group"])
-    task, growth, name = groups[0].settings["task"], groups[0].growth, section_name(groups[0])
-    heading, images = text.heading(task, growth), []
+    first = rows["group"].iloc[0]
+    task, name, images = first.settings["task"], section_name(first), []
     files: dict[str, bytes] = {}
-    for ending, figure in _figures(groups, sources, key).items():
+    for ending, figure in _figures(list(rows["group"]), study, logs, key).items():
         if figure is not None:
             stem = f"{name}-{ending}" if ending else name
             exported = panels.export(figure, ("png", "pdf", "svg"))
@@ -54,84 +53,85 @@ def section(
             files |= {f"figures/{stem}.{suffix}": data for suffix, data in exported.items()}
             is_wide = figure.get_figwidth() > panels.WIDTH
             images.append({"svg": svg, "wide": is_wide, "over_steps": ending in _OVER_STEPS})
+    related = {
+        METRICS[metric].label: select(by_size(study.rows(task, metric)), split="test", final=True)
+        for metric in first.metric.related
+    }
     boards = rows.groupby(rows["group"].map(lambda group: group.board), sort=False)
     return {
-        "task": task,
-        "heading": heading,
-        "tests": GROWTHS.get(growth, ""),
+        "first": first,
         "name": name,
-        "is_text": groups[0].is_text,
-        "metric": groups[0].metric,
         "chances": rows["chance"].tolist(),
-        "settings": constant_settings(runs[runs["task"] == task]),
+        "settings": constant_settings(study.runs[study.runs["task"] == task]),
         "protocols": list(rows.loc[rows["scored"] > 0, "protocol"].sort_values().unique()),
         "images": images,
-        "boards": [_board(part, sources) for _, part in boards],
+        "boards": [_board(part, related) for _, part in boards],
     }, files
 
 
 def section_name(group: Group) -> str:
     """Its id in the page, and the start of its figures' names."""
-    return _file_name(group.settings["task"]) + f"-{group.growth}" * bool(group.growth)
+    return "-".join(filter(None, [_file_name(group.settings["task"]), group.growth]))
 
 
-def _figures(groups: list[Group], sources: Sources, key: Key) -> dict[str, Figure | None]:
+def _figures(
+    groups: list[Group], study: Study, logs: pd.DataFrame, key: Key
+) -> dict[str, Figure | None]:
     """By the end of their file names."""
     task, growth = groups[0].settings["task"], groups[0].growth
-    styles, rates = key.styles([group for group in groups if group.shown]), _rate_note(groups)
-    heading = text.heading(task, growth)
+    styles, choice = key.styles([group for group in groups if group.shown]), _choice_note(groups)
+    heading = wording.heading(task, growth)
     counts = " or ".join(map(str, sorted({len(group.runs) for group in styles})))
-    note = f"Seeds run per line: {counts}. {rates}".strip()
-    scoring_note = f"{note} {GROWTHS.get(growth, '')}".strip()
+    note = f"Seeds run per line: {counts}. {choice}".strip()
+    scoring_note = f"{note} {protocols.meaning(growth)}".strip()
     drawn = {"": figures.score_figure(heading, styles, scoring_note)}
-    if sources.by_position is not None:
-        drawn["position"] = figures.position_figure(heading, styles, note, sources.by_position)
-    drawn["training"] = step_figures.training_figure(heading, styles, note, sources.logs)
-    drawn["progress"] = step_figures.progress_figure(heading, styles, scoring_note, sources.scores)
-    for axis, cells in sources.grids.items():
-        if figure := heatmaps.grid_figure(task, axis, styles, rates, cells):
+    grids = study.by_cell
+    if groups[0].windows:  # The second axis of a text is the position, which is drawn as lines.
+        grids = {}
+        if (losses := by_cell(study.rows(task, "loss")).get("position")) is not None:
+            drawn["position"] = figures.position_figure(heading, styles, note, losses)
+    drawn["training"] = figures.training_figure(heading, styles, note, logs)
+    drawn["progress"] = figures.progress_figure(heading, styles, scoring_note, study.by_size)
+    for axis, cells in grids.items():
+        if figure := heatmaps.grid_figure(task, axis, styles, choice, cells):
             drawn[_file_name(axis, taken=_OVER_STEPS)] = figure
     return drawn
 
 
-def _board(rows: pd.DataFrame, sources: Sources) -> dict[str, Any]:
+def _board(rows: pd.DataFrame, related: dict[str, pd.DataFrame]) -> dict[str, Any]:
     """The tables of rows that are ranked against each other."""
     shown = list(rows.loc[rows["shown"], "group"])
-    by_length = {
-        title: [(group, group.among(frame).mean().to_dict()) for group in shown if len(group.test)]
-        for title, frame in sources.by_length.items()
-        if shown[0].is_text
-    }
+    scored = [group for group in shown if len(group.test)]
     return {
-        "protocol": shown[0].board,
-        "meaning": language.meaning(shown[0].board),
-        "axis": shown[0].axis,
-        "is_text": shown[0].is_text,
-        "is_share": shown[0].is_share,
+        "first": shown[0],
         "shown": rows[rows["shown"]].to_dict("records"),
         "passed": rows[~rows["shown"]].to_dict("records"),
-        "lengths": {s: shared_extents(rows, s) for s in ("in_distribution", "extrapolation")},
-        "has_rates": rows["learning_rate"].nunique() > 1,
+        "sizes": {score: shared_sizes(rows, score) for score in SCORES},
+        "has_learning_rates": rows["learning_rate"].nunique() > 1,
         "other_proportions": other_proportions(rows),
-        "tested": sorted({n for group in shown if group.is_text for n in group.test}),
-        "by_length": by_length,
+        "tested": sorted({size for group in shown for size in group.test}, key=sides),
+        "related": {
+            label: [(g, g.among(frame.droplevel("step")).mean().to_dict()) for g in scored]
+            for label, frame in related.items()
+        },
     }
 
 
 def constant_settings(runs: pd.DataFrame) -> dict[str, str]:
-    settings = text.settings_text(runs)
+    settings = wording.settings_text(runs)
     values = {name: settings[name].unique() for name in settings}
     return {name: v[0] for name, v in values.items() if len(v) == 1 and v[0] != "unset"}
 
 
-def _rate_note(groups: list[Group]) -> str:
+def _choice_note(groups: list[Group]) -> str:
     """What a figure must say about learning rates when it is seen without the page."""
     notes = []
     if not all(group.shown for group in groups):
         notes.append("Only the learning rates chosen on validation are drawn.")
-        notes += [FOR_EXTENSIONS] * any(group.extension for group in groups)
+        if any(group.extension for group in groups):
+            notes.append(wording.FOR_EXTENSIONS)
     if len({g.settings["learning_rate"] for g in groups if g.shown and not g.chosen}) > 1:
-        notes.append("Where there are no validation scores, all rates are drawn.")
+        notes.append("Where there are no validation scores, all learning rates are drawn.")
     return " ".join(notes)
 
 

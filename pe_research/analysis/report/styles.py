@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pe_research.analysis.group import Group
-from pe_research.analysis.text import joined
+from pe_research.analysis.groups import Group
+from pe_research.analysis.wording import joined
 
 # Okabe and Ito's blue, vermilion and black, and nine from a search for the set whose nearest two
 # are furthest apart, in normal vision and in simulated protanopia, deuteranopia and tritanopia.
@@ -59,8 +59,8 @@ def line_styles(groups: list[Group], colours: dict[str, str]) -> Styles:
 def split(styles: Styles, lines: list[Group], by_board: bool) -> list[Part]:
     """Each panel that has a line. An extension stays with the model that it extends."""
     parts = []
-    for board in dict.fromkeys(group.board for group in styles) if by_board else [""]:
-        groups = [group for group in styles if group.board == board or not by_board]
+    for board in dict.fromkeys(group.windows for group in styles) if by_board else [""]:
+        groups = [group for group in styles if group.windows == board or not by_board]
         drawn = {group: styles[group] for group in groups if group in lines}
         if len({group.models for group in drawn}) > _MOST_TRAINED or len(drawn) > _MOST_LINES:
             parts += _cut(board, groups, drawn)

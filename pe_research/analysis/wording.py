@@ -1,0 +1,112 @@
+"""How settings, sizes, seeds and terms read, the same in the terminal, files and page."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pe_research.analysis.frames import Size, sides
+from pe_research.analysis.metrics import METRICS
+from pe_research.kinds import UNUSED_KEYS
+
+THRESHOLD = 0.9
+INTERVALS = (
+    "Intervals are 95% Student's t intervals over seeds. An interval is too narrow, or has no "
+    "width, when few seeds happen to land together: three alike do not rule out that most others "
+    "would land elsewhere."
+)
+BEST_OF_N = "Best of n is the best run over all seeds and learning rates, chosen on the test set."
+SOLVED = (
+    f"Solved is the share of seeds whose extrapolation score reaches {THRESHOLD} (in-distribution, "
+    "if nothing larger was tested), with an exact interval; a diverged seed does not solve."
+)
+BREAKS = (
+    f"A seed breaks where it first falls below {THRESHOLD} beyond training, and never learned if "
+    "its in-distribution score is below that. Where the score is no share, the bar is its "
+    "baseline. Tables give the median of the seeds that learned."
+)
+FOR_EXTENSIONS = (
+    "An extension is shown at the learning rate chosen for the model as trained, so both are "
+    "scores of the same runs."
+)
+
+
+def settings_text(runs: pd.DataFrame) -> pd.DataFrame:
+    """Each run's settings as text, so that lists and missing values compare like any other.
+
+    Those that a run's kind of model or its task ignores are "unset".
+    """
+    names = ["model", "learning_rate", *sorted(name for name in runs if "." in name)]
+    text = runs.reindex(columns=names).map(_setting).astype(object)
+    for kind, unused in UNUSED_KEYS.items():
+        text.loc[text["model"] == kind, text.columns.isin(unused)] = "unset"
+    metrics = runs.reindex(columns=["metric"])["metric"]
+    for name, metric in METRICS.items():
+        text.loc[metrics == name, text.columns.isin(metric.unused_keys)] = "unset"
+    return text
+
+
+def _setting(value: Any) -> str:
+    if pd.isna(value) is True or value == "":
+        return "unset"
+    # A column of integers with a gap arrives as floats.
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def number(value: float, digits: int = 3) -> str:
+    if pd.isna(value):
+        return "-"
+    return f"{value:.{digits}f}" if abs(value) < 1e6 else f"{value:.2e}"
+
+
+def interval_text(mean: float, low: float, high: float, digits: int = 3) -> str:
+    ends = "" if pd.isna(low) else f" [{number(low, digits)}, {number(high, digits)}]"
+    return number(mean, digits) + ends
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def sizes_text(sizes: Sequence[Size], axis: str) -> str:
+    if len(sizes) > 3:
+        return f"{len(sizes)} {axis}s from {sizes[0]} to {sizes[-1]}"
+    listed = ", ".join(map(str, sizes))
+    return f"{axis}s {listed}" if len(sizes) > 1 else f"{axis} {listed}" if sizes else f"no {axis}"
+
+
+def training_range(shortest: int, longest: int) -> str:
+    span = f"length {longest}" if shortest == longest else f"lengths {shortest} to {longest}"
+    return f"training {span}"
+
+
+def breaks_text(row: Mapping[Any, Any]) -> str:
+    """For a row of `scores`."""
+    if not row["scored"]:
+        return "-"
+    if np.isnan(row["breaks_at"]):
+        return "never learned"
+    where = f"at {row['breaks_at']:.0f}"
+    if np.isinf(row["breaks_at"]):
+        where = f"not by {sides(row['longest_length'])[0]}" if row["extrapolation_lengths"] else "-"
+    return f"{where} ({row['never_learned']} never learned)" if row["never_learned"] else where
+
+
+def heading(task: str, eval_mode: str) -> str:
+    return f"{task}: {eval_mode}" if eval_mode else task
+
+
+def extended(encoding: str, extension: str) -> str:
+    """Without a plus sign, which would mean that the model was trained so."""
+    return f"{encoding} with {extension}" if extension else encoding
+
+
+def missing_seeds(diverged: int, unfinished: int, without_extension: int = 0) -> list[str]:
+    counts = {"diverged": diverged, "failed or unfinished": unfinished}
+    counts["without this extension"] = without_extension
+    return [f"{count} {why}" for why, count in counts.items() if count]
+
+
+def joined(*parts: str) -> str:
+    return "; ".join(filter(None, parts))
