@@ -3,7 +3,7 @@
 The model, the optimizer and the lengths are the paper's and its code's. It differs in this:
 
 - Prompts are bare symbols, where the paper's are English, and every example is drawn afresh.
-- Its polynomial decay of the rate is taken to be linear, and the dropout is our default.
+- Its polynomial decay of the learning rate is taken to be linear, and the dropout is our default.
 - SCAN and PCFG are left out, as are the other forms of copying, reversing and sorting.
 """
 

@@ -1,7 +1,8 @@
 """Not run: `flip_flop` with the headline models of CoPE (arXiv 2405.18719) and PaTH (2505.16381).
 
 The first has 4 layers of width 256, and the second one layer of width 64. Both are trained here as
-in the CoPE paper, since the PaTH paper gives no steps or rate. The dropout is not confirmed.
+in the CoPE paper, since the PaTH paper gives no steps or learning rate. The dropout is not
+confirmed.
 """
 
 import ml_collections

@@ -2,8 +2,8 @@
 
 Save that corpus as `wikitext-103.txt`, and a tokenizer for it as `tokenizer.json`. The training
 length, the test lengths and the four encodings are the paper's. Its model has 247 million
-weights; the shape, the optimizer and the steps here are our choice. It scores whole words, so its
-perplexities cannot be set beside these. The extensions' own papers use models of 7 billion.
+parameters; the shape, the optimizer and the steps here are our choice. It scores whole words, so
+its perplexities cannot be set beside these. The extensions' own papers use models of 7 billion.
 """
 
 import ml_collections

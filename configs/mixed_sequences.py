@@ -2,7 +2,7 @@
 
 import ml_collections
 
-# A base of 100 lets every pair turn within so small a frame.
+# A base of 100 lets every pair rotate within so small a frame.
 ENCODINGS = [
     "rope(base=100)",
     "mrope(base=100)",

@@ -1,7 +1,8 @@
 """Not run: `passkey` with the model and the lengths of BAM, arXiv 2505.22842.
 
-The size, steps, rate and weight decay are from ArthurSBianchessi/BAM. The authors train a language
-model on web text and then ask it for the passkey in English. This trains on the task itself.
+The size, steps, learning rate and weight decay are from ArthurSBianchessi/BAM. The authors train a
+language model on web text and then ask it for the passkey in English. This trains on the task
+itself.
 """
 
 import ml_collections

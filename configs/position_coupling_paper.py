@@ -1,8 +1,8 @@
 """Not run: `position_coupling` at the size of Cho et al. 2024, arXiv 2405.20671.
 
-The values are pieced together from the scripts of HanseulJo/position-coupling (commit b9cad94).
-The authors' block has a gated GELU and RMS norms on both sides of each sublayer, and their rate
-decays to a tenth. Ours has a ReLU and one layer norm, and the rate decays to 0.
+The values are pieced together from the scripts of HanseulJo/position-coupling (commit b9cad94). The
+authors' block has a gated GELU and RMS norms on both sides of each sublayer, and their learning
+rate decays to a tenth. Ours has a ReLU and one layer norm, and the learning rate decays to 0.
 """
 
 import ml_collections

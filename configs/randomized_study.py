@@ -1,4 +1,4 @@
-"""The randomized-encodings study: 15 tasks x 11 encodings x 3 rates x 10 seeds, at full size.
+"""The randomized-encodings study: 15 tasks x 11 encodings x 3 learning rates x 10 seeds.
 
 Ruoss et al. 2023, arXiv 2305.16843, with the behaviour of its released code (commit e8c6474),
 defects included. Not confirmed by that code or the paper's abstract:

@@ -83,16 +83,16 @@ def cache_agrees(s: Subject) -> str | None:
 
     where = _first_difference(np.asarray(hasty_jit(stepwise)(s.weights, s.example)), s.expected)
     return where and (
-        f"Cached decoding is unlike the full pass: it moves {where}. Queries are then a single "
-        "row, so take their places from ctx.queries, and use no later key."
+        f"Decoding with the KV cache differs from the full pass: it moves {where}. Queries are "
+        "then a single row, so take their positions from ctx.queries, and use no later key."
     )
 
 
 def blocks_agree(s: Subject) -> str | None:
     where = _first_difference(s.logits_with(query_block=_QUERY_BLOCK), s.expected)
     return where and (
-        f"Attention in blocks of {_QUERY_BLOCK} queries is unlike the full pass: it moves {where}. "
-        "A row must not depend on its place in the block, or on other queries."
+        f"Attention in blocks of {_QUERY_BLOCK} queries moves {where}. "
+        "A row must not depend on its index in the block, or on other queries."
     )
 
 
@@ -109,7 +109,7 @@ def padding_changes_nothing(s: Subject) -> str | None:
 
 
 def shift_changes_nothing(s: Subject) -> str | None:
-    # Every part must claim it: one that reads no position may still read a turned query.
+    # Every part must claim it: one that reads no position may still read a rotated query.
     claimed = all(part.shift_invariant for part in s.encoding.parts)
     if not claimed or s.encoding.overrides("positions"):
         raise Inapplicable

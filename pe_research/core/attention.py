@@ -17,11 +17,11 @@ Value = TypeVar("Value")
 
 class Attended(NamedTuple):
     out: Queries
-    state: Float[Array, "Q H F"]  # The keys' states, averaged with the same weights.
+    state: Float[Array, "Q H F"]  # The keys' states, averaged by the attention weights.
 
 
 class Sharpness(NamedTuple, Generic[Value]):
-    largest: Value  # Of a row's weights.
+    largest: Value  # Of a row's attention weights.
     entropy: Value  # In nats.
 
 
@@ -78,7 +78,7 @@ def attend(
     overlap = -len(q) % query_block
     return jax.tree.map(
         lambda a: jnp.concatenate([jax.lax.collapse(a[:-1], 0, 2), a[-1, overlap:]]),
-        # A gradient would otherwise keep every block's weights.
+        # A gradient would otherwise keep every block's attention weights: rematerialize them.
         jax.lax.map(jax.checkpoint(one_block) if ctx.train else one_block, starts),
     )
 
@@ -86,7 +86,7 @@ def attend(
 def attention_weights(
     encoding: Encoding, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
 ) -> tuple[Scores, Keys, Context]:
-    """The float32 weights, the values that they apply to, and the context that hooks saw."""
+    """The float32 attention weights, the values that they apply to, and the hooks' context."""
     found = stages(Call(encoding.at_layer(ctx.layer), params, q, k, v, ctx))
     return found.weights, found.hooked.v, found.hooked.ctx
 

@@ -37,7 +37,7 @@ class Dims:
 
     @property
     def original_length(self) -> int:
-        """The positions that were read before the model was extended: the L of the papers.
+        """The context length before the model was extended: the L of the papers.
 
         It is for extensions only, since adding one may change it. A decoder predicts nothing from
         its last slot.
@@ -51,9 +51,9 @@ class Dims:
 class Tokens:
     """A record for each token."""
 
-    index: Int[Array, "T"]  # The slot, which masks and the cache use.
-    coords: Float[Array, "T A"]  # The true place.
-    pos: Float[Array, "T A"]  # The place that encodings are shown. Always float32.
+    index: Int[Array, "T"]  # The slot in the array, which masks and the KV cache use.
+    coords: Float[Array, "T A"]  # The true position.
+    pos: Float[Array, "T A"]  # The position that encodings are shown. Always float32.
     ids: Int[Array, "T"]
     valid: Bool[Array, "T"]  # False on padding.
     tags: dict[str, Array]
@@ -77,8 +77,8 @@ class Context:
     layer: int | None = None  # None at the input.
     grid: tuple[int, ...] | None = None  # For images: the rows and the columns of patches.
     located: bool = False  # Whether `Encoding.locate` has filled in the positions.
-    is_reread: bool = False  # Whether every `Rereading` has had its turn.
-    kernels: Float[Array, "2 D D"] | None = None  # The layer's, for queries and for keys.
+    is_reread: bool = False  # Whether every `Rereading` has run.
+    kernels: Float[Array, "2 D D"] | None = None  # The layer's query and key projections.
     _rows: tuple[Any, int] | None = None  # The first query's slot, and the number of queries.
     _visible: Bool[Array, "Q K"] | None = None
     _distance: Float[Array, "Q K A"] | None = None
@@ -144,15 +144,15 @@ class Context:
 
     @property
     def final_length(self) -> Int[Array, ""]:
-        """The positions that are read by the end of the answer, like `Dims.original_length`.
+        """The context length at the end of the answer, counted as `Dims.original_length` is.
 
-        It is fixed before decoding starts, so a scale that depends on it leaves the cache exact.
+        It is fixed before decoding starts, so a scale that depends on it keeps the KV cache exact.
         """
         return self.length - self.dims.causal
 
     @property
     def is_patch(self) -> Bool[Array, "K"]:
-        """False only for a class token, which has no place."""
+        """False only for a class token, which has no position."""
         return self.keys.index >= int(self.dims.class_token)
 
     @property
@@ -200,7 +200,7 @@ class Context:
         return self.replace(_rows=(jnp.add(first, start), count))
 
     def tap(self, point: Point, value: Value) -> Value:
-        """`value` itself, unless someone is reading this pass."""
+        """`value` itself, unless a reader has tapped this pass."""
         return value if self._tap is None else self._tap(point, value)
 
     def replace(self, **fields: Any) -> "Context":

@@ -280,8 +280,8 @@ class Encoding(Named):
         hooks = [n for n, member in vars(Encoding).items() if callable(member) and n[0] != "_"]
         unused = [hook for hook in hooks if getattr(cls, hook) is getattr(Encoding, hook)]
         for name in (n for n, member in vars(cls).items() if callable(member) and n not in hooks):
-            for hook in difflib.get_close_matches(name, unused, n=1, cutoff=0.75):
-                return f"`{name}` is not a hook. Did you mean `{hook}`? If not, rename it"
+            if close := difflib.get_close_matches(name, unused, n=1, cutoff=0.75):
+                return f"`{name}` is not a hook. Did you mean `{close[0]}`? If not, rename it"
         if unused == hooks and not cls.is_procedure:
             return "it overrides no hook, and so would train as `none`"
         readings = get_args(Reading)

@@ -46,10 +46,15 @@ class Fit(NamedTuple):
     after: float
 
 
+def lowest(losses: list[float]) -> int:
+    """The index of the lowest loss that is not NaN."""
+    return int(np.nan_to_num(losses, nan=np.inf).argmin())
+
+
 def best_of(candidates: list[Params], probe: Probe) -> Fit:
     """The one with the lowest loss. The first must change nothing."""
     losses = [probe.loss(candidate) for candidate in candidates]
-    best = int(np.nan_to_num(losses, nan=np.inf).argmin())
+    best = lowest(losses)
     return Fit(candidates[best], losses[0], losses[best])
 
 
@@ -92,13 +97,13 @@ class Ensemble(Extension):
         raise NotImplementedError
 
 
-# Each layer's weights from the row that predicts the answer's first token, as a mean over heads.
+# Each layer's attention weights, averaged over heads, in the row that predicts the first token.
 Attention = Callable[[Context], Float[Array, "L K"]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Rereading(Extension):
-    """A decoder goes over its prompt, or changed copies of it, before it answers."""
+    """Makes extra passes over a decoder's prompt, or changed copies of it, before decoding."""
 
     is_procedure = True
     causal_only = True

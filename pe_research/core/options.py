@@ -36,6 +36,7 @@ Natural = Annotated[int, Within(lambda n: 0 <= n < 2**31, "from 0 to 2147483647"
 Size = Annotated[int, Within(lambda n: 1 <= n <= 2**24, "from 1 to 16777216")]
 Positive = Annotated[float, Within(lambda x: 1e-36 <= x <= 1e36, "above 0, from 1e-36 to 1e36")]
 NonNegative = Annotated[float, Within(lambda x: 0 <= x <= 1e36, "from 0 to 1e36")]
+Fraction = Annotated[float, Within(lambda x: 0 <= x <= 1, "from 0 to 1")]
 Rate = Annotated[float, Within(lambda x: 0 <= x < 1, "at least 0 and below 1")]
 
 _LONGEST_LIST = 100_000

@@ -1,8 +1,8 @@
-"""Plain softmax attention in one piece, for encodings that never look at the weights.
+"""Fused softmax attention, for encodings that do not need the attention weights.
 
-Its gradient is written out, since that saves two passes over the weights and keeps every product
-in the form that XLA computes fastest on a CPU. With E = exp(S - max S), z = sum E, O = E V / z:
-dS = E * (G V^T - sum(G * O)), where G = dO / z.
+Its gradient is written out, since that saves two passes over the attention weights and keeps every
+product in the form that XLA computes fastest on a CPU.
+With E = exp(S - max S), z = sum E and O = E V / z, dS = E * (G V^T - sum(G * O)), where G = dO / z.
 """
 
 import jax

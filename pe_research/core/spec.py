@@ -112,8 +112,8 @@ def build(
         if name not in known:
             raise unknown(kind, name, known)
         accepted = option_types(known[name])
-        for option in options.keys() - accepted.keys():
-            raise unknown(f"{name} option", option, accepted)
+        if unknown_options := options.keys() - accepted.keys():
+            raise unknown(f"{name} option", min(unknown_options), accepted)
         try:
             built.append(known[name](**options))
         except UsageError as error:

@@ -22,6 +22,16 @@ def refuse_partners(method: Encoding, setup: Setup, hooks: tuple[str, ...], reas
             )
 
 
+def require_table(method: Encoding, option: str, setup: Setup) -> None:
+    """For a method whose table has a row for each position below the value of `option`."""
+    setup.require_whole_numbers(method.name)
+    if setup.span > (size := getattr(method, option)):
+        raise UsageError(
+            f"{method.name} has a table of {size} positions but would be shown {setup.span}. "
+            f"Write {method.name}({option}={setup.span}), or show it fewer."
+        )
+
+
 def require_training_grid(name: str, setup: Setup, remedy: str) -> None:
     """For a method with parameters for each patch, and no rule for resizing them."""
     if setup.grid != setup.dims.train_grid:
@@ -40,7 +50,7 @@ def require_patch_queries(method: Encoding, setup: Setup) -> None:
         )
 
 
-def require_true_places(name: str, setup: Setup) -> None:
+def require_grid_positions(name: str, setup: Setup) -> None:
     """For a method that takes positions to be cells of the grid."""
     if not setup.in_order:
         raise UsageError(

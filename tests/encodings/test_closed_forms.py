@@ -153,19 +153,19 @@ def test_special_cases(spec, same, sizes):
     assert_close(logits(spec, **sizes), logits(same, **sizes))
 
 
-def test_linear_turns_once_at_slower_positions():
+def test_linear_is_rope_at_interpolated_positions():
     assert_close(logits("linear(factor=2.5)"), rope_at(DISTANCE[..., None] / 2.5))
 
 
 @pytest.mark.parametrize("spec", ["yarn(factor=4)", "string(amplitude=1.1386294)"])
-def test_the_amplitude_is_squared_and_spares_channels_that_do_not_turn(spec):
+def test_the_amplitude_is_squared_and_spares_channels_that_do_not_rotate(spec):
     gain = np.where(np.arange(WIDTH) < 4, (1 + 0.1 * np.log(4)) ** 2, 1)
     found = logits(f"rope(rotary_width=4, layout='half')+{spec}").diagonal(axis1=1, axis2=2)
     assert_close(found, (Q * K * gain).sum(-1).T / WIDTH**0.5)
 
 
 @pytest.mark.parametrize("trained", [1, 2, 6, 128, 4096, 10**7])
-def test_yarn_slows_slow_pairs_most_at_any_training_length(trained):
+def test_yarn_interpolates_low_frequencies_most_at_any_training_length(trained):
     slowed = frequencies("linear(factor=1)", 32, trained) / frequencies("yarn", 32, trained)
     assert slowed[0] == 1 and (np.diff(slowed) >= 0).all() and slowed[-1] <= 4
 
@@ -176,7 +176,7 @@ def test_llama3_has_its_published_bands():
 
 
 @pytest.mark.parametrize("name", [*FIXED_FREQUENCIES, "dynamic_ntk"])
-def test_the_slowest_frequencies_match_the_references_too(name, monkeypatch):
+def test_the_lowest_frequencies_match_the_references_too(name, monkeypatch):
     """The files' absolute tolerance is larger than those."""
     monkeypatch.setattr(extension, "logits", lambda *_: [None])
     for case in json.loads((Path(__file__).parents[1] / f"vectors/{name}.json").read_text())[
@@ -194,7 +194,7 @@ def test_entropy_abf_doubles_the_query_at_the_square_of_the_training_length():
 @pytest.mark.parametrize(
     ("option", "segment"), [("", (np.arange(N) + 1) // 5), ("segment_tokens=4", np.arange(N) // 4)]
 )
-def test_hirope_gives_its_slow_pairs_the_distance_in_segments(option, segment):
+def test_hirope_gives_its_low_frequencies_the_distance_in_segments(option, segment):
     is_slow_and_far = (DISTANCE >= 6)[..., None] & (np.arange(4) >= 2)
     apart = np.subtract.outer(segment, segment)[..., None] + 5
     expected = rope_at(np.where(is_slow_and_far, apart, DISTANCE[..., None]))
@@ -282,7 +282,7 @@ def test_canonical_specs_parse_back(spec, canonical):
         ("rope+self_extend+yarn", "self_extend extends rope already"),
         ("p_rope+yarn", "extends rope, not p_rope"),
         ("rope+xpos+string", "between rope and string"),
-        ("rope+shaw+ms_poe", "has not turned"),
+        ("rope+shaw+ms_poe", "has not rotated"),
         ("randomized+rope+yarn", "against the training length"),
         ("pose+rope+dynamic_ntk", "follows the number of tokens"),
         ("pose+rope+gali", "follows the number of tokens"),

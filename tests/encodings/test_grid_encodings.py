@@ -265,7 +265,7 @@ def test_randomized_positions_are_accepted_without_a_table_to_fit(spec):
         ("randomized+swin", 16, "resize=None"),
         ("sincos_2d", 18, "multiple of 4"),
         ("sincos_2d(frequencies='big_vision')", 4, "no effect"),
-        *[(spec, 12, "multiple of 4 in a head, not 6") for spec in RELATIVE[:4]],
+        *[(spec, 12, "rotate 6 .* a multiple of 4") for spec in RELATIVE[:4]],
         ("rope_axial(base=3)", 8, "no effect"),
         ("irpe(mode='bias', on='kv')", 16, "no term on values"),
         ("irpe(ratio=0.4)", 16, "from 0.5 to 32"),

@@ -9,7 +9,7 @@ from tiny import recipe_of
 
 from pe_research.core import make_key
 from pe_research.encodings import parse_encoding
-from pe_research.encodings.multimodal.segments import TAGS, Places
+from pe_research.encodings.multimodal.segments import TAGS, Clips
 from pe_research.errors import UsageError
 from pe_research.tasks import parse_task
 from pe_research.training.modalities.sequences import SequenceSampler
@@ -31,7 +31,7 @@ def positions(spec, segments, **fields):
 
 def ids(spec, segments):
     ctx = mixed_context(segments)
-    return np.asarray(parse_encoding(spec).parts[0].ids(Places.of(ctx), ctx))
+    return np.asarray(parse_encoding(spec).parts[0].ids(Clips.of(ctx), ctx))
 
 
 @pytest.mark.parametrize(

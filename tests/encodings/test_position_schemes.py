@@ -234,12 +234,12 @@ def test_sigma_gpt_shuffles_more_examples_as_its_curriculum_goes_on():
         ("shifted+learned(max_position=42)", "shown 43"),
         ("coupled(max_position=32)+learned(max_position=32)", "shown 33"),
         ("abacus+rope", "only for the input"),
-        ("pose(max_position=11)", "cannot place 12"),
+        ("pose(max_position=11)", "cannot fit 12"),
         ("cream(factor=1)", "move no position"),
         ("random_float+learned", "whole numbers"),
         ("grouped(layers=[0])", "whole model"),
         ("sigma_gpt(table_size=11)", "shown 12"),
-        ("sigma_gpt(table_size=12, base=10)", "no sinusoids"),
+        ("sigma_gpt(table_size=12, base=10)", "no effect with a table"),
         *(
             (f"randomized+{name}+learned", "before any other scheme")
             for name in [

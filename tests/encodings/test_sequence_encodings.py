@@ -116,7 +116,7 @@ def test_simple_aft_averages_the_past_even_with_huge_keys():
     [
         ("t5(buckets=2)", "at least 3 buckets"),
         ("t5(max_distance=16)", "must be above"),
-        ("p_rope(fraction=0.1)", "turns no pair"),
+        ("p_rope(fraction=0.1)", "rotates no pair"),
         ("randomized+xpos(scale_base=8)", "overflow"),
         ("kerple(variant='power', floor=2)", "at most 2"),
         ("sandwich(sinusoid_width=5)", "even"),

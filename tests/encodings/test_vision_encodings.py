@@ -373,7 +373,7 @@ def test_mp3_learns_positions_and_then_the_task():
         ("rope", {"width": 12}, "multiple of 4"),
         ("rope(rotary_width=6)", {}, "multiple of 4"),
         ("p_rope", {"width": 12}, "multiple of 4"),
-        ("p_rope(fraction=0.3)", {}, "turns no pair"),
+        ("p_rope(fraction=0.3)", {}, "rotates no pair"),
         ("sinusoidal", {"width": 18}, "multiple of 4"),
         ("shortformer", {"width": 18}, "multiple of 4"),
         ("lrpe", {"heads": 16}, "each axis"),

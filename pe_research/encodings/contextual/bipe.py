@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from pe_research.core import (
+    QKV,
     Context,
     Dims,
     Encoding,
@@ -33,11 +34,11 @@ from pe_research.core import (
 from pe_research.encodings.refusals import refuse_options
 from pe_research.encodings.sequence.alibi import linear_bias
 from pe_research.encodings.sequence.learned import look_up
-from pe_research.encodings.sequence.rope import Rope
+from pe_research.encodings.sequence.rope import Rope, require_pairs
 
 
 def bilevel_positions(is_separator: Bool[Array, "K"]) -> tuple[Int[Array, "K"], Int[Array, "K"]]:
-    """Each token's segment, and its place within that."""
+    """Each token's segment, and its index within that segment."""
     index = jnp.arange(len(is_separator))
     starts = jnp.pad(is_separator[:-1], (1, 0))
     return jnp.cumsum(starts), index - jax.lax.cummax(jnp.where(starts, index, 0))
@@ -74,11 +75,8 @@ class Bipe(Encoding):
         return super().overrides(hook) and hook != ("bias" if self.between == "rope" else "qkv")
 
     def check(self, setup: Setup) -> None:
-        if self.between == "rope" and setup.dims.head_width % 2:
-            raise UsageError(
-                f"bipe needs an even head width, not {setup.dims.head_width}. Change model.width "
-                "or model.heads, or write bipe(between='alibi')."
-            )
+        if self.between == "rope":
+            require_pairs(self.name, setup)
         for partner in setup.partners:
             # A window that is added after training only limits reach, and keeps nothing secret.
             if partner.overrides("mask") and not isinstance(partner, Extension):
@@ -90,7 +88,7 @@ class Bipe(Encoding):
     def init(self, key: PRNGKeyArray, dims: Dims) -> Params:
         return {"table": self.init_scale * jax.random.normal(key, (self.max_intra, dims.width))}
 
-    def places(self, ctx: Context) -> tuple[Int[Array, "K"], Int[Array, "K"]]:
+    def segment_and_row(self, ctx: Context) -> tuple[Int[Array, "K"], Int[Array, "K"]]:
         """Each key's segment, and its row of the table."""
         if self.separators is None:
             is_separator = ctx.keys.ids == ctx.keys.tags["separator"]
@@ -100,19 +98,17 @@ class Bipe(Encoding):
         return segment, jnp.minimum(within, self.max_intra - 1)
 
     def embed(self, params: Params, x: Float[Array, "Q D"], ctx: Context) -> Float[Array, "Q D"]:
-        return x + look_up(params["table"], ctx.select(self.places(ctx)[1]))
+        return x + look_up(params["table"], ctx.select(self.segment_and_row(ctx)[1]))
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         if self.between != "rope":
             return q, k, v
-        rope, segment = Rope(base=self.base, layout="half"), self.places(ctx)[0]
+        rope, segment = Rope(base=self.base, layout="half"), self.segment_and_row(ctx)[0]
         return rope.rotate(q, ctx.select(segment)), rope.rotate(k, segment), v
 
     def bias(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
         if self.between != "alibi":
             return jnp.zeros(())
-        segment = self.places(ctx)[0].astype(jnp.float32)
+        segment = self.segment_and_row(ctx)[0].astype(jnp.float32)
         apart = ctx.select(segment)[:, None] - segment
         return self.slope_multiplier * linear_bias(apart, ctx.dims.heads)

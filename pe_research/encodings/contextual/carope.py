@@ -1,6 +1,6 @@
-"""Context-aware RoPE: each token chooses how far it advances the angles.
+"""Context-aware RoPE: each token chooses how far it advances the rotation angles.
 
-f_t = 1 / (1 + softplus(x_t W + b)) for each head, and pair m of q and k at token i turns by the
+f_t = 1 / (1 + softplus(x_t W + b)) for each head, and pair m of q and k at token i rotates by the
 sum over t <= i of f_t^m. The paper starts from RoPE without saying how. Our choices: the bias b,
 set with W = 0 so that f = base^(-2/Dh); m counted from 0; a W for each layer, which reads the
 attention's input; and the use in encoders.
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from pe_research.core import (
+    QKV,
     Context,
     Dims,
     Encoding,
@@ -27,7 +28,7 @@ from pe_research.core import (
 )
 from pe_research.encodings.contextual.common import gate
 from pe_research.encodings.refusals import refuse_partners
-from pe_research.encodings.sequence.rope import Layout, turn
+from pe_research.encodings.sequence.rope import Layout, rotate_qk
 
 
 def running_angles(
@@ -72,11 +73,7 @@ class Carope(Encoding):
             "rate_bias": jnp.full(dims.heads, bias, jnp.float32),
         }
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         log_ratio = -jnp.log1p(jax.nn.softplus(gate(params, "rate", ctx.keys.x)))
         angle = running_angles(log_ratio.T, ctx.keys.valid, ctx.dims.head_width // 2)
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
-        q = turn(q, ctx.select(cos), ctx.select(sin), self.layout)
-        return q, turn(k, cos, sin, self.layout), v
+        return *rotate_qk(q, k, angle, ctx, self.layout), v

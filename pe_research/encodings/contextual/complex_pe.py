@@ -83,9 +83,9 @@ class ComplexPe(Encoding):
 
     def dot(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
         def projected(name: str, x: Float[Array, "T D"], pos: Float[Array, "T A"]) -> list[Array]:
-            place = self.gamma * sinusoid(pos[:, 0], ctx.dims.width, self.base, "interleaved")
+            code = self.gamma * sinusoid(pos[:, 0], ctx.dims.width, self.base, "interleaved")
             real, imaginary = params[f"{name}_real"], params[f"{name}_imaginary"]
-            parts = x @ real - place @ imaginary, x @ imaginary + place @ real
+            parts = x @ real - code @ imaginary, x @ imaginary + code @ real
             return [part.reshape(len(x), ctx.dims.heads, -1) for part in parts]
 
         def product(left: list[Array], right: list[Array]) -> Scores:

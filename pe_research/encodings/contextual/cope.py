@@ -24,13 +24,13 @@ def gated_positions(logits: Scores, visible: Bool[Array, "Q K"]) -> Scores:
     return sum_from(jnp.where(visible, jax.nn.sigmoid(logits), 0))
 
 
-def interpolated(values: Float[Array, "H Q N"], place: Scores) -> Scores:
-    """Each row of `values` at fractional places, by one flat gather of heights and slopes."""
+def interpolated(values: Float[Array, "H Q N"], position: Scores) -> Scores:
+    """Each row of `values` at fractional positions, by one flat gather of heights and slopes."""
     heads, rows, count = values.shape
     lines = jnp.stack([values, jnp.diff(values, append=values[..., -1:])], axis=-1).reshape(-1, 2)
     first = count * jnp.arange(heads * rows).reshape(heads, rows, 1)
-    line = lines.at[first + place.astype(int)].get(mode="clip")
-    return line[..., 0] + (place - jnp.floor(place)) * line[..., 1]
+    line = lines.at[first + position.astype(int)].get(mode="clip")
+    return line[..., 0] + (position - jnp.floor(position)) * line[..., 1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Cope(Encoding):
         if self.separate_keys:
             keys = (ctx.keys.x @ params["gate_key"]).reshape(-1, *q.shape[1:])
             gates = jnp.einsum("qhd,khd->hqk", q, keys) / math.sqrt(ctx.dims.head_width)
-        place = jnp.minimum(gated_positions(gates, ctx.visible), self.num_positions - 1)
+        position = jnp.minimum(gated_positions(gates, ctx.visible), self.num_positions - 1)
         by_position = jnp.einsum("qhd,nd->hqn", q, params["table"])
         if self.scaled:
             by_position /= math.sqrt(ctx.dims.head_width)
-        return logits + interpolated(by_position, place)
+        return logits + interpolated(by_position, position)

@@ -1,4 +1,4 @@
-"""Forgetting attention: a key fades by the forget gate of every token that came after it.
+"""Forgetting attention: a key's attention weight decays by every later token's forget gate.
 
 bias_ij = sum over t = j+1..i of ln f_t, with f_t = sigmoid(x_t W + b) for each head. b starts at
 zero, or with `time_constants=(first, last)` where f = exp(-1/tau), for tau spaced geometrically

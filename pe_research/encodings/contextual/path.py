@@ -4,7 +4,7 @@ With M_t = I - beta_t w_t w_t^T, logit_ij = k_j^T M_(j+1) ... M_i q_i / sqrt(Dh)
 2 sigmoid(x W + b). w is a low-rank projection of x, then a causal depthwise convolution of width
 3, SiLU, and scaling to unit length. `forget_gate` adds the log gates of j+1..i before the
 division. A token that a mask hides still applies its map. The reference values start from w and
-beta; the initial weights are our choice.
+beta; the initial parameters are our choice.
 """
 
 import dataclasses

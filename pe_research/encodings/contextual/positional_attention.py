@@ -1,4 +1,4 @@
-"""Positional attention: the weights depend on positions alone, and only the values on content.
+"""Positional attention: attention weights depend on positions alone, and values on content.
 
 With one-hot positions p, logit_ij = (p_i Wq + b).(p_j Wk) / sqrt(E) in each head. E is `width`,
 by default the number of positions, as released. Rows that training never reaches stay as they
@@ -25,15 +25,14 @@ from pe_research.core import (
     Scores,
     Setup,
     Size,
-    UsageError,
 )
-from pe_research.encodings.refusals import refuse_partners
+from pe_research.encodings.refusals import refuse_partners, require_table
 from pe_research.encodings.sequence.learned import look_up
 
 
 @dataclasses.dataclass(frozen=True)
 class PositionalAttention(Encoding):
-    """Learns queries and keys for each position, and ignores content in the weights."""
+    """Learns queries and keys for each position, and ignores content in the attention weights."""
 
     name = "positional_attention"
     paper = "Back de Luca et al. 2024, arXiv 2410.01686"
@@ -44,13 +43,7 @@ class PositionalAttention(Encoding):
     width: Count | None = None
 
     def check(self, setup: Setup) -> None:
-        setup.require_whole_numbers(self.name)
-        if setup.span > self.max_position:
-            raise UsageError(
-                f"{self.name} has tables of {self.max_position} positions but would be shown "
-                f"{setup.span}. Write {self.name}(max_position={setup.span}, width=64), or show "
-                "it fewer."
-            )
+        require_table(self, "max_position", setup)
         reason = f"{self.name} makes its own queries and keys, and would ignore changes to others"
         refuse_partners(self, setup, ("qk_input", "qkv"), reason)
 

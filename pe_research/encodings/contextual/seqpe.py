@@ -1,4 +1,4 @@
-"""SeqPE: a small Transformer turns the digits of a position into its embedding e.
+"""SeqPE: a small Transformer rotates the digits of a position into its embedding e.
 
 Linear maps, `shared` by the layers or not, give eq and ek. `use` chooses the logit: q.k + eq.ek
 (`bias`), (q * eq).(k * ek) (`product`) or (q + eq).(k + ek) (`sum`), each over sqrt(Dh). The
@@ -27,6 +27,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core import (
+    QKV,
     Context,
     Count,
     Dims,
@@ -41,7 +42,7 @@ from pe_research.core import (
     UsageError,
     derive,
 )
-from pe_research.core.options import Within
+from pe_research.core.options import Fraction, Within
 from pe_research.encodings.contextual import seqpe_encoder as encoder
 from pe_research.encodings.refusals import refuse_options, require_patch_queries
 
@@ -66,7 +67,7 @@ class Seqpe(Encoding):
     digits: Annotated[int, Within(lambda n: 1 <= n <= 8, "from 1 to 8")] = 4
     depth: Count = 2
     max_position: Size = 2048
-    shift_rate: Annotated[float, Within(lambda x: 0 <= x <= 1, "from 0 to 1")] = 0.1
+    shift_rate: Fraction = 0.1
     distance_weight: NonNegative = 0.1
     transfer_weight: NonNegative = 0.1
     pivots: Count = 8
@@ -112,7 +113,7 @@ class Seqpe(Encoding):
         return {} if self.shared else self._init_maps(key, dims)
 
     def start_state(self, params: Params, ctx: Context) -> Float[Array, "Q H Dh"]:
-        # As a state, e is computed once for all layers, and kept in the cache.
+        # As a state, e is computed once for all layers, and kept in the KV cache.
         pos = ctx.queries.pos.astype(jnp.int32)
         if ctx.train and self.shift_rate:
             key, room = derive(ctx.key, self.name), self.max_position - _trained(ctx.dims)
@@ -121,16 +122,14 @@ class Seqpe(Encoding):
         e = jnp.where(ctx.select(ctx.is_patch)[:, None], self._encode(params, pos, ctx.dims), 0)
         return e.reshape(len(pos), ctx.dims.heads, -1)
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         if self.use == "bias":
             return q, k, v
         eq, ek = self._mapped(params, ctx)
         if self.use == "sum":
             return q + eq, k + ek, v
-        placed = ctx.is_patch[:, None, None]
-        return q * jnp.where(ctx.select(placed), eq, 1), k * jnp.where(placed, ek, 1), v
+        has_position = ctx.is_patch[:, None, None]
+        return q * jnp.where(ctx.select(has_position), eq, 1), k * jnp.where(has_position, ek, 1), v
 
     def bias(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
         if self.use != "bias":

@@ -16,7 +16,7 @@ from pe_research.encodings.contextual.common import sum_after
 
 
 def stick_weights(logits: Scores, visible: Bool[Array, "Q K"]) -> Scores:
-    """The weights, computed from logarithms so that a long product cannot lose its gradient."""
+    """The attention weights, from logarithms so that a long product cannot lose its gradient."""
     log_left = sum_after(jax.nn.log_sigmoid(-logits), visible)
     return jnp.where(visible, jnp.exp(jax.nn.log_sigmoid(logits) + log_left), 0)
 

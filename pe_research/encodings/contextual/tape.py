@@ -1,6 +1,6 @@
 """TAPE: rotary cosines and sines that every layer updates from the content.
 
-The state e starts as RoPE's (cos, sin) and turns q and k as in half-layout RoPE. With attention
+The state e starts as RoPE's (cos, sin) and rotates q and k as in half-layout RoPE. With attention
 weights A and MLP output y, a layer sets e1 = e + r_h (A e), and then, across heads,
 e2 = e1 + ((e1 up) * silu(y gate)) down. The authors' code holds an (H, H) matrix but uses only its
 row sums, which are our r. Its random offset of positions in training is left out: outputs do not
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_research.core import (
+    QKV,
     Context,
     Count,
     Dims,
@@ -24,7 +25,7 @@ from pe_research.core import (
     Queries,
     Setup,
 )
-from pe_research.encodings.sequence.rope import angles, require_pairs, turn
+from pe_research.encodings.sequence.rope import angles, require_pairs, rotate_pairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,14 +58,12 @@ class Tape(Encoding):
         angle = angles(ctx.queries.pos[:, 0], ctx.dims.head_width, self.base)
         return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], -1).repeat(ctx.dims.heads, axis=1)
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
-        def turned(x: Array, state: Array) -> Array:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+        def rotated(x: Array, state: Array) -> Array:
             cos, sin = jnp.split(state, 2, axis=-1)
-            return turn(x, cos, sin, "half")
+            return rotate_pairs(x, cos, sin, "half")
 
-        return turned(q, ctx.queries.state), turned(k, ctx.keys.state), v
+        return rotated(q, ctx.queries.state), rotated(k, ctx.keys.state), v
 
     def update_state(
         self, params: Params, seen: Float[Array, "Q H Dh"], mlp: Float[Array, "Q D"], ctx: Context

@@ -1,7 +1,7 @@
 """Threshold relative attention: keys that score below zero are dropped, and take up no distance.
 
 q and k are divided by their root mean squares. A visible key is kept if its logit s is positive,
-and n_ij counts the kept keys from j to i. The weights are the softmax over kept keys of
+and n_ij counts the kept keys from j to i. The attention weights are the softmax over kept keys of
 s_ij + n_ij ln sigmoid(x_i W + b); a row that keeps none is zero. The threshold is a jump, so
 rounding can flip a key with s near 0. The authors' dropout on logits is left out.
 """
@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from pe_research.core import Context, Dims, Encoding, Keys, Params, Positive, Queries, Scores
+from pe_research.core import QKV, Context, Dims, Encoding, Keys, Params, Positive, Queries, Scores
 from pe_research.encodings.contextual.common import gate, sum_from
 
 
 def threshold_weights(
     logits: Scores, log_decay: Float[Array, "H Q"], visible: Bool[Array, "Q K"]
 ) -> Scores:
-    """The weights, for each query's log decay per kept key."""
+    """The attention weights, for each query's log decay per kept key."""
     kept = visible & (logits > 0)
     count = sum_from(kept.astype(jnp.float32))
     # A finite filler, because -inf would make an empty row NaN.
@@ -45,9 +45,7 @@ class Tra(Encoding):
         both /= math.sqrt(dims.width)
         return {"decay": both[1:], "decay_bias": both[0]}
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         def normed(x: Array) -> Array:
             x = x.astype(jnp.float32)
             return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + self.epsilon)

@@ -9,13 +9,13 @@ from typing import ClassVar
 
 from pe_research.core import Context, Params, Positive
 from pe_research.core.encoding import Evidence
-from pe_research.encodings.extension.rotary import Rescaling, Spectrum
-from pe_research.encodings.sequence.rope import spectrum
+from pe_research.encodings.extension.rotary import Frequencies, Rescaling
+from pe_research.encodings.sequence.rope import rope_frequencies
 
 
 @dataclasses.dataclass(frozen=True)
 class Abf(Rescaling):
-    """Gives RoPE another base."""
+    """Gives RoPE another base, usually a larger one."""
 
     name = "abf"
     paper = "Xiong et al. 2023, arXiv 2309.16039"
@@ -24,5 +24,5 @@ class Abf(Rescaling):
 
     base: Positive = 500_000.0
 
-    def frequencies(self, params: Params, ctx: Context) -> Spectrum:
-        return spectrum(self.rotary_width(ctx.dims), self.base)
+    def frequencies(self, params: Params, ctx: Context) -> Frequencies:
+        return rope_frequencies(self.rotary_width(ctx.dims), self.base)

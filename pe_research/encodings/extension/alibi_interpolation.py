@@ -1,8 +1,8 @@
 """Interpolated ALiBi: every slope is divided by max(1, n / L), or by `factor` if that is given.
 
-L is `dims.original_length`, and n is `ctx.final_length` from the first step of decoding, so the
-cache agrees with a full pass. It extends the `alibi` written before it, or else brings a plain one.
-Written from the formula, with no reference values to check against.
+L is `dims.original_length`, and n is `ctx.final_length` from the first step of decoding, so
+decoding with the KV cache agrees with a full pass. It extends the `alibi` written before it, or
+else brings a plain one. Written from the formula, with no reference values to check against.
 """
 
 import dataclasses

@@ -1,9 +1,9 @@
 """Attention Buckets: the model runs once for each of several bases, and its logits z are mixed.
 
 The result is sum_n w_n z_n, where w is the softmax over the runs of max(z_n). That is the authors'
-code, against which it is checked; it mixes logits, not probabilities. Each run has its own cache,
-and all are fed the token that the mixture chose. The default bases are the authors' six, from 10000
-to 25000, scaled in proportion if rope has another.
+code, against which it is checked; it mixes logits, not probabilities. Each run has its own KV
+cache, and all are fed the token that the mixture chose. The default bases are the authors' six,
+from 10000 to 25000, scaled in proportion if rope has another.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pe_research.core import Context, Dims, Params, Positive, UsageError
 from pe_research.core.extension import Ensemble
 from pe_research.encodings.extension.rotary import Rescaling
-from pe_research.encodings.sequence.rope import spectrum
+from pe_research.encodings.sequence.rope import rope_frequencies
 
 _MULTIPLES = (1, 1.75, 1.8, 1.9, 2, 2.5)
 
@@ -52,8 +52,8 @@ class AttentionBuckets(Rescaling, Ensemble):
 
     def members(self, dims: Dims) -> Params:
         bases = self.bases or [self.rope.base * multiple for multiple in _MULTIPLES]
-        spectra = np.stack([spectrum(self.rotary_width(dims), base) for base in bases])
-        return {"frequencies": jnp.asarray(spectra)}
+        frequencies = np.stack([rope_frequencies(self.rotary_width(dims), base) for base in bases])
+        return {"frequencies": jnp.asarray(frequencies)}
 
     def combine(self, logits: Float[Array, "N Q classes"]) -> Float[Array, "Q classes"]:
         return (confidence(logits) * logits).sum(0)

@@ -1,8 +1,9 @@
 """Dynamic NTK: `ntk` with the factor s * max(1, n / L) - (s - 1), so plain RoPE up to L.
 
-One spectrum serves a whole example. `transformers`, against which it is checked, lets n grow while
-it decodes. Here n is the final length from the first step, so the cache agrees with a full pass.
-Past L, an early token's loss therefore depends on the length of its example.
+One set of frequencies serves a whole example. `transformers`, against which it is checked, lets n
+grow while it decodes. Here n is the final length from the first step, so decoding with the KV cache
+agrees with a full pass. Past L, an early token's loss therefore depends on the length of its
+example.
 """
 
 import dataclasses

@@ -13,15 +13,15 @@ from typing import Annotated, Literal
 import jax.numpy as jnp
 import numpy as np
 
-from pe_research.core import Context, Keys, Params, Queries, Setup, UsageError
+from pe_research.core import QKV, Context, Keys, Params, Queries, Setup, UsageError
 from pe_research.core.options import Within
-from pe_research.encodings.extension.rotary import RopeExtension, Spectrum
-from pe_research.encodings.sequence.rope import Rope, spectrum, turn
+from pe_research.encodings.extension.rotary import Frequencies, RopeExtension
+from pe_research.encodings.sequence.rope import Rope, rope_frequencies, rotate_qk
 
 
 @dataclasses.dataclass(frozen=True)
 class Dype(RopeExtension):
-    """Stretches RoPE on a larger grid, the more so the noisier the image."""
+    """Interpolates RoPE's frequencies on a larger grid, more strongly for noisier images."""
 
     name = "dype"
     paper = "Issachar et al. 2025, arXiv 2510.20766"
@@ -39,17 +39,17 @@ class Dype(RopeExtension):
         if self.rotary_width(setup.dims) < 4 * setup.dims.axes:
             raise UsageError("dype needs at least two pairs of channels an axis. Widen the heads.")
 
-    def schedule(self, t: float, width: int, trained: int, side: int) -> tuple[Spectrum, float]:
+    def schedule(self, t: float, width: int, trained: int, side: int) -> tuple[Frequencies, float]:
         """The frequencies and the amplitude of one axis of `width` channels."""
         base, s, k, m = self.rope.base, side / trained, t**2, np.arange(width // 2)
-        theta = spectrum(width, base)
+        theta = rope_frequencies(width, base)
         if s <= 1:
             return theta, 1.0
         if self.variant == "ntk":
             return theta * s ** (-4 * k * m / (width - 2)), 1.0
 
-        def ramp(fast: float, slow: float) -> Spectrum:
-            """From the pair that turns `fast` times along a trained side to that of `slow`."""
+        def ramp(fast: float, slow: float) -> Frequencies:
+            """From the pair with `fast` rotations along a trained side to the one with `slow`."""
             pair = [
                 width * math.log(trained / math.tau / n) / (2 * math.log(base))
                 for n in (fast, slow)
@@ -58,18 +58,16 @@ class Dype(RopeExtension):
             return np.clip((m - low) / (high - low or 0.001), 0, 1)
 
         inner, outer = ramp(1.25 * k, 0.75 * k), ramp(16 * k, 2 * k)
-        slowed = (1 - inner) * s ** (-2 * m / (width - 2)) + inner / s
-        return theta * (1 - outer + outer * slowed), 1 + 0.1 * math.log(s)
+        interpolated = (1 - inner) * s ** (-2 * m / (width - 2)) + inner / s
+        return theta * (1 - outer + outer * interpolated), 1 + 0.1 * math.log(s)
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
-        width, waves = self.rotary_width(ctx.dims) // ctx.dims.axes, []
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+        width, angles, amplitudes = self.rotary_width(ctx.dims) // ctx.dims.axes, [], []
         for pos, trained, side in zip(
             ctx.keys.pos.T, ctx.dims.train_grid or (), ctx.grid or (), strict=True
         ):
             frequencies, amplitude = self.schedule(self.t, width, trained, side)
-            angle = pos[:, None, None] * frequencies.astype(np.float32)
-            waves.append(amplitude * jnp.stack([jnp.cos(angle), jnp.sin(angle)]))
-        (cos, sin), layout = jnp.concatenate(waves, -1), self.rope.layout
-        return turn(q, ctx.select(cos), ctx.select(sin), layout), turn(k, cos, sin, layout), v
+            angles.append(pos[:, None, None] * frequencies.astype(np.float32))
+            amplitudes += [amplitude] * len(frequencies)
+        angle = jnp.concatenate(angles, -1)
+        return *rotate_qk(q, k, angle, ctx, self.rope.layout, jnp.array(amplitudes)), v

@@ -1,10 +1,10 @@
-"""GALI: past L, early tokens share the trained positions, and logits are interpolated between them.
+"""GALI: past L, early tokens get fractional positions, and their logits are interpolated.
 
-The first L queries are unchanged, and the rest come in chunks. For a chunk that ends at length e,
-g = ceil((e - window) / (L - window)) and u = ceil((e - L) / (g - 1)). The last L - u tokens stand
-at u..L-1, and each earlier token t at t / g. A query's place is rounded up. At a fractional
-distance the logit lies on the line between those at the two whole ones, and gains Gaussian noise of
-deviation (i - j) / e. Checked, without the noise, against the authors' code.
+The first L queries are unchanged, and the rest come in chunks. For a chunk that ends at length e, g
+= ceil((e - window) / (L - window)) and u = ceil((e - L) / (g - 1)). The last L - u tokens are at
+positions u..L-1, and each earlier token t at t / g. A query's position is rounded up. At a
+fractional distance the logit lies on the line between those at the two whole ones, and gains
+Gaussian noise of deviation (i - j) / e. Checked, without the noise, against the authors' code.
 
 Chunks start at L and the last ends at n, in decoding as in a full pass. The authors make each
 generated token a chunk, which is `chunk=1` here. The defaults are L/2 for the chunk and L/16 for
@@ -33,17 +33,17 @@ from pe_research.encodings.extension.remapping import Remapping
 from pe_research.encodings.extension.scales import require_token_positions
 
 
-def crowding(
+def interpolated_prefix(
     end: Int[Array, "Q"], length: int, window: int
 ) -> tuple[Int[Array, "Q"], Int[Array, "Q"]]:
-    """g, and how many tokens stand at t / g, for chunks that end at `end`, which is L or more."""
+    """g, and how many tokens are at t / g, for chunks that end at `end`, which is L or more."""
     group = -((window - end) // (length - window))
     shared = -((length - end) // jnp.maximum(group - 1, 1))
     return group, end - length + shared
 
 
 def _noise(ctx: Context) -> Scores:
-    """Standard normal. Each row has its own key, so blocks and the cache draw the same."""
+    """Standard normal. Each row has its own key, so query blocks and decoding draw the same."""
 
     def row(head: Array, slot: Array) -> Float[Array, "K"]:
         key = derive(ctx.example_key, "gali", ctx.layer or 0, head, slot)
@@ -87,16 +87,16 @@ class Gali(Remapping):
     def dot(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
         length, chunk, window = self.sizes(ctx.dims)
         product, end = super().dot, self.chunk_ends(ctx)
-        group, crowded = crowding(end, length, window)
+        group, prefix = interpolated_prefix(end, length, window)
         i, j = ctx.queries.index, ctx.keys.index
-        place = jnp.where(i < crowded, -(-i // group), i - end + length)
-        far_q = self.moved(q, (place - i)[:, None], ctx.dims)
-        is_far = j < crowded[:, None]
+        position = jnp.where(i < prefix, -(-i // group), i - end + length)
+        far_q = self.rotated_by(q, (position - i)[:, None], ctx.dims)
+        is_far = j < prefix[:, None]
 
         def with_group(_: Array, so_far: tuple[Scores, Array]) -> tuple[Scores, Array]:
             logits, g = so_far
-            # A logit is linear in its key, so blend the keys at the two whole places around t / g.
-            below, above = (self.moved(k, (j // g + n - j)[:, None], ctx.dims) for n in (0, 1))
+            # A logit is linear in its key, so blend the keys at the whole positions around t / g.
+            below, above = (self.rotated_by(k, (j // g + n - j)[:, None], ctx.dims) for n in (0, 1))
             share = (j % g / g)[:, None, None]
             far = product(params, far_q, ((1 - share) * below + share * above).astype(k.dtype), ctx)
             following = jnp.where(group > g, group, group[-1]).min()

@@ -11,12 +11,12 @@ import numpy as np
 
 from pe_research.core import Context, NonNegative, Params
 from pe_research.core.extension import Factor
-from pe_research.encodings.extension.rotary import Rescaling, Spectrum
+from pe_research.encodings.extension.rotary import Frequencies, Rescaling
 
 
 @dataclasses.dataclass(frozen=True)
 class Giraffe(Rescaling):
-    """Slows RoPE's slow pairs by a power law, or stops them."""
+    """Lowers RoPE's low frequencies by a power law, or truncates them to zero."""
 
     name = "giraffe"
     paper = "Pal et al. 2023, arXiv 2308.10882"
@@ -26,10 +26,10 @@ class Giraffe(Rescaling):
     power: NonNegative = 0.5
     truncate: bool = False
 
-    def frequencies(self, params: Params, ctx: Context) -> Spectrum:
+    def frequencies(self, params: Params, ctx: Context) -> Frequencies:
         theta = self.theta(ctx.dims) / self.factor
         theta = theta * (1 - np.arange(len(theta)) / len(theta)) ** self.power
         if not self.truncate:
             return theta
-        one_turn = 2 * np.pi / ctx.dims.original_length
-        return np.select([theta >= one_turn, theta >= one_turn / 8], [theta, one_turn / 16], 0.0)
+        cutoff = 2 * np.pi / ctx.dims.original_length
+        return np.select([theta >= cutoff, theta >= cutoff / 8], [theta, cutoff / 16], 0.0)

@@ -5,7 +5,7 @@ best constant of 1, 1.1, ... 2, and takes `steps` steps of Adam with the authors
 cosine decay; they take 200. If the steps end above the best constant's loss, the constant is kept.
 
 The paper's models have no encoding. Here any bias is multiplied too. In a run's `encoding`, lambda
-starts at 1 and is trained with the other weights.
+starts at 1 and is trained with the other parameters.
 """
 
 import dataclasses
@@ -18,7 +18,8 @@ import optax
 from jaxtyping import PRNGKeyArray
 
 from pe_research.core import Context, Dims, Natural, Params, Positive, Queries, Scores, UsageError
-from pe_research.core.extension import Fit, Fitted, Probe
+from pe_research.core.extension import Fit, Fitted, Probe, lowest
+from pe_research.encodings.refusals import refuse_options
 
 _CONSTANTS = np.linspace(1, 2, 11)
 
@@ -39,11 +40,11 @@ class HeadTemperature(Fitted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.steps and "learning_rate" in self.changed():
-            raise UsageError("With steps=0, learning_rate has no effect. Remove it.")
+        if not self.steps:
+            refuse_options(self, ("learning_rate",), "with steps=0")
 
     def check_training(self) -> None:
-        for option in sorted(self.changed().keys() - {"layers"}):
+        if option := min(self.changed().keys() - {"layers"}, default=""):
             raise UsageError(
                 f"In a run's encoding, head_temperature is trained with the model, so its {option} "
                 "has no effect. Remove that, or move the method to eval.extensions."
@@ -69,15 +70,15 @@ class HeadTemperature(Fitted):
         tried: list[Any] = [{"scale": np.where(acts, constant, 1)} for constant in _CONSTANTS]
         losses = [probe.loss(candidate) for candidate in tried]
         if self.steps:
-            tried.append(self._descend(tried[_lowest(losses)], probe))
+            tried.append(self._descend(tried[lowest(losses)], probe))
             losses.append(probe.loss(tried[-1]))
-        return Fit(tried[_lowest(losses)], losses[0], losses[_lowest(losses)])
+        return Fit(tried[lowest(losses)], losses[0], losses[lowest(losses)])
 
     def _descend(self, params: Params, probe: Probe) -> Params:
-        rate = optax.warmup_cosine_decay_schedule(
+        schedule = optax.warmup_cosine_decay_schedule(
             0, self.learning_rate, self.steps // 10, self.steps
         )
-        adam = optax.adam(rate, b1=0.9, b2=0.95)
+        adam = optax.adam(schedule, b1=0.9, b2=0.95)
 
         @jax.jit
         def step(params: Any, state: Any, gradient: Params) -> Any:
@@ -88,7 +89,3 @@ class HeadTemperature(Fitted):
         for batch in range(1, self.steps + 1):
             params, state = step(params, state, probe.gradient(params, batch))
         return params
-
-
-def _lowest(losses: list[float]) -> int:
-    return int(np.nan_to_num(losses, nan=np.inf).argmin())

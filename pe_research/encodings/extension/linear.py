@@ -7,12 +7,12 @@ import dataclasses
 
 from pe_research.core import Context, Params
 from pe_research.core.extension import Factor
-from pe_research.encodings.extension.rotary import Rescaling, Spectrum
+from pe_research.encodings.extension.rotary import Frequencies, Rescaling
 
 
 @dataclasses.dataclass(frozen=True)
 class Linear(Rescaling):
-    """Slows all of RoPE's pairs by the same factor."""
+    """Position interpolation: divides all of RoPE's frequencies by the same factor."""
 
     name = "linear"
     paper = "Chen et al. 2023, arXiv 2306.15595"
@@ -21,5 +21,5 @@ class Linear(Rescaling):
 
     factor: Factor = 4.0
 
-    def frequencies(self, params: Params, ctx: Context) -> Spectrum:
+    def frequencies(self, params: Params, ctx: Context) -> Frequencies:
         return self.theta(ctx.dims) / self.factor

@@ -1,4 +1,4 @@
-"""LongRoPE: theta'_m = theta_m / lambda_m, with the amplitude sqrt(1 + ln s / ln L).
+"""LongRoPE: theta'_m = theta_m / lambda_m, with the attention factor sqrt(1 + ln s / ln L).
 
 The factors 1 <= lambda_0 <= lambda_1 <= ... are found by evolution, for the lowest validation loss
 at s * L tokens. The first individual is 1 + (s - 1) g, with YaRN's ramp g. Each round keeps the
@@ -24,6 +24,7 @@ from pe_research.core.extension import Factor, Fit, Fitted, Probe
 from pe_research.core.options import Within
 from pe_research.encodings.extension.rotary import Rescaling
 from pe_research.encodings.extension.yarn import ramp
+from pe_research.encodings.refusals import refuse_options
 
 Factors = tuple[float, ...]
 Population = Annotated[int, Within(lambda n: 4 <= n <= 2**16, "from 4 to 65536")]
@@ -81,7 +82,7 @@ def evolve(
 
 @dataclasses.dataclass(frozen=True)
 class LongRope(Rescaling, Fitted):
-    """Slows each of RoPE's pairs by its own factor, found by a search on validation data."""
+    """Interpolates each of RoPE's frequencies by a factor searched for on validation data."""
 
     name = "longrope"
     paper = "Ding et al. 2024, arXiv 2402.13753"
@@ -93,9 +94,8 @@ class LongRope(Rescaling, Fitted):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        unused = sorted(self.changed().keys() & {"population", "rounds", "examples"})
-        if self.factors is not None and unused:
-            raise UsageError(f"With factors, nothing is searched. Remove {unused[0]}.")
+        if self.factors is not None:
+            refuse_options(self, ("examples", "population", "rounds"), "when factors are given")
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
@@ -103,7 +103,9 @@ class LongRope(Rescaling, Fitted):
         if self.factors is not None and len(self.factors) != pairs:
             raise UsageError(f"longrope needs {pairs} factors: one for each pair of channels.")
         if self.rope.base <= 1:
-            raise UsageError("longrope needs pairs that run from fast to slow: a base above 1.")
+            raise UsageError(
+                "longrope needs frequencies that fall from pair to pair: a base above 1."
+            )
 
     def check_training(self) -> None:
         if self.factors is None:
@@ -117,8 +119,8 @@ class LongRope(Rescaling, Fitted):
         return 0 if self.factors else self.population + self.rounds * self.population // 2
 
     def init(self, key: PRNGKeyArray, dims: Dims) -> Params:
-        slowed = ramp(self.rotary_width(dims), self.rope.base, dims.original_length)
-        return {} if self.factors else {"factors": jnp.asarray(1 + (self.factor - 1) * slowed)}
+        share = ramp(self.rotary_width(dims), self.rope.base, dims.original_length)
+        return {} if self.factors else {"factors": jnp.asarray(1 + (self.factor - 1) * share)}
 
     def frequencies(self, params: Params, ctx: Context) -> Float[Array, "M"]:
         return self.theta(ctx.dims) / jnp.asarray(self.factors or params["factors"])

@@ -1,8 +1,8 @@
 """Multi-scale positional encoding: each head divides positions by a ratio of its own.
 
 Ratio m of H is ratio_min + (ratio_max - ratio_min) * m / H. A head's score is the number of its
-attention weights, from unturned q and k, that exceed three times their mean. With `order` the heads
-by falling score, head h takes ratio order[h]. That is the authors' code, against which it is
+attention weights, from unrotated q and k, that exceed three times their mean. With `order` the
+heads by falling score, head h takes ratio order[h]. That is the authors' code, against which it is
 checked; giving the highest score the least ratio would take the inverse of `order`.
 
 The authors score the prompt's last token and use its order for every row. Earlier rows would then
@@ -36,7 +36,7 @@ def head_order(logits: Scores, visible: Bool[Array, "Q K"]) -> Int[Array, "H Q"]
 
 @dataclasses.dataclass(frozen=True)
 class MsPoe(Remapping):
-    """Slows RoPE by a different ratio in each head."""
+    """Interpolates RoPE's positions by a different ratio in each head."""
 
     name = "ms_poe"
     paper = "Zhang et al. 2024, arXiv 2403.04797"
@@ -56,23 +56,25 @@ class MsPoe(Remapping):
     def check(self, setup: Setup) -> None:
         super().check(setup)
         require_a_layer(self, self.exempt_layers, setup.dims)
-        reason = "ms_poe would hand it queries and keys that rope has not turned"
+        reason = "ms_poe would hand it queries and keys that rope has not rotated"
         refuse_partners(self, setup, ("bias", "logits", "output"), reason)
 
     def dot(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
         product, heads = super().dot, ctx.dims.heads
 
-        def slowed_by(ratio: Array | float) -> Scores:
-            turned_q = self.moved(q, ctx.queries.pos / ratio, ctx.dims)
-            return product(params, turned_q, self.moved(k, ctx.keys.pos / ratio, ctx.dims), ctx)
+        def interpolated_by(ratio: Array | float) -> Scores:
+            rotated_q = self.rotated_by(q, ctx.queries.pos / ratio, ctx.dims)
+            return product(
+                params, rotated_q, self.rotated_by(k, ctx.keys.pos / ratio, ctx.dims), ctx
+            )
 
         if is_exempt(self.exempt_layers, ctx):
-            return slowed_by(1.0)
-        unturned = product(params, q, k, ctx)
-        order = head_order(unturned, ctx.visible)[..., None]
+            return interpolated_by(1.0)
+        unrotated = product(params, q, k, ctx)
+        order = head_order(unrotated, ctx.visible)[..., None]
         ratios = jnp.asarray(np.linspace(self.ratio_min, self.ratio_max, heads, endpoint=False))
 
         def with_ratio(m: Array, logits: Scores) -> Scores:
-            return jnp.where(order == m, slowed_by(ratios[m]), logits)
+            return jnp.where(order == m, interpolated_by(ratios[m]), logits)
 
-        return jax.lax.fori_loop(0, heads, with_ratio, unturned)
+        return jax.lax.fori_loop(0, heads, with_ratio, unrotated)

@@ -1,4 +1,4 @@
-"""Phase shift calibration (PSC): q and k become x * (1 + tanh(silu(x W1) W2) / 2), then turn.
+"""Phase shift calibration (PSC): q and k become x * (1 + tanh(silu(x W1) W2) / 2), before RoPE.
 
 Each head of each layer has its own square W1 and W2, for q and for k. W1 starts at zero, which
 makes the method the identity until it is fine-tuned, and W2 uniform within 1/sqrt(head width). It
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pe_research.core import Context, Dims, Encoding, Keys, Params, Queries
+from pe_research.core import QKV, Context, Dims, Encoding, Keys, Params, Queries
 
 
 def _calibrated(
@@ -26,7 +26,7 @@ def _calibrated(
 
 @dataclasses.dataclass(frozen=True)
 class Psc(Encoding):
-    """Scales each channel of queries and keys by a learned gain, before RoPE turns them."""
+    """Scales each channel of queries and keys by a learned gain, before RoPE rotates them."""
 
     name = "psc"
     paper = "Zhu et al. 2024 (EMNLP)"
@@ -43,9 +43,7 @@ class Psc(Encoding):
         q, k = jax.random.uniform(key, (2, *shape), minval=-1) / math.sqrt(dims.head_width)
         return {"q1": jnp.zeros(shape), "q2": q, "k1": jnp.zeros(shape), "k2": k}
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         q, k = (
             _calibrated(q, params["q1"], params["q2"]),
             _calibrated(k, params["k1"], params["k2"]),

@@ -1,6 +1,6 @@
 """ReRoPE: a distance r past `window` becomes window, or window + (r - window) / leak.
 
-As in the author's code, against which it is checked, the query at place i is also multiplied by
+As in the author's code, against which it is checked, the query at position i is also multiplied by
 max(1, ln(i + 1) / ln L). The default window is L/8, the author's share. With a leak, distances stay
 below L only while window + (n - 1 - window) / leak does.
 """
@@ -9,7 +9,7 @@ import dataclasses
 
 from pe_research.core import Context, Dims, Keys, Natural, Params, Queries, Scores
 from pe_research.core.extension import Factor
-from pe_research.encodings.extension.remapping import NearAndFar, Places
+from pe_research.encodings.extension.remapping import NearAndFar, Positions
 from pe_research.encodings.extension.scales import log_length_scale
 
 
@@ -27,7 +27,7 @@ class Rerope(NearAndFar):
     def near(self, dims: Dims) -> int:
         return max(dims.original_length // 8, 1) if self.window is None else self.window
 
-    def far_places(self, ctx: Context) -> Places:
+    def remapped(self, ctx: Context) -> Positions:
         window, slope = self.near(ctx.dims), 1 / self.leak if self.leak else 0
         return window + (ctx.queries.pos - window) * slope, ctx.keys.pos * slope
 

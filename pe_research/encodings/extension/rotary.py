@@ -1,4 +1,4 @@
-"""What the extensions of RoPE share: finding the `rope` before them, and turning in its stead.
+"""What the extensions of RoPE share: finding the `rope` before them, and replacing its rotation.
 
 In their docstrings R is rope's rotary width, b its base, theta_m = b^(-2m/R) the frequency of pair
 m, s the option `factor`, L `dims.original_length` and n `ctx.final_length`.
@@ -9,9 +9,10 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
 
 from pe_research.core import (
+    QKV,
     Context,
     Dims,
     Encoding,
@@ -24,9 +25,9 @@ from pe_research.core import (
 )
 from pe_research.encodings.positions.cream import Cream
 from pe_research.encodings.positions.pose import Pose
-from pe_research.encodings.sequence.rope import Rope, spectrum, turn
+from pe_research.encodings.sequence.rope import Rope, rope_frequencies, rotate_qk
 
-Spectrum = Float[np.ndarray, "M"]
+Frequencies = Float[np.ndarray, "M"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +50,9 @@ class RopeExtension(Extension):
     def rotary_width(self, dims: Dims) -> int:
         return self.rope.rotary_width or dims.head_width
 
-    def theta(self, dims: Dims) -> Spectrum:
+    def theta(self, dims: Dims) -> Frequencies:
         """The frequencies of the plain rope."""
-        return spectrum(self.rotary_width(dims), self.rope.base)
+        return rope_frequencies(self.rotary_width(dims), self.rope.base)
 
     def attach(self, earlier: tuple[Encoding, ...]) -> tuple[Encoding, ...]:
         for part in earlier:
@@ -60,22 +61,22 @@ class RopeExtension(Extension):
                     f"{part.spec} extends rope already, and {self.name} would start again from "
                     "the plain one. Keep one."
                 )
-        for place, part in enumerate(earlier, 1):
+        for index, part in enumerate(earlier, 1):
             if type(part) is Rope:
                 attached = dataclasses.replace(self, _rope=part, layers=self.layers or part.layers)
                 if not self.overrides("qkv"):
                     return (*earlier, attached)
-                # Next to rope, so that other changes to q and k stay on their side of the turn.
-                return (*earlier[:place], attached, *earlier[place:])
+                # Next to rope, so that other changes to q and k stay before or after the rotation.
+                return (*earlier[:index], attached, *earlier[index:])
         for part in earlier:
             if part.overrides("qkv") and "layer_pos" in part.reads:
                 raise UsageError(f"{self.name} extends rope, not {part.name}.")
         return self.attach((*earlier, Rope()))
 
     def check(self, setup: Setup) -> None:
-        turned = self.rope.layers
-        if turned and not set(self.layers or ()) <= set(turned):
-            raise UsageError(f"{self.name} can act only in rope's layers, {list(turned)}.")
+        layers = self.rope.layers
+        if layers and not set(self.layers or ()) <= set(layers):
+            raise UsageError(f"{self.name} can act only in rope's layers, {list(layers)}.")
         for part in () if self.any_scheme else setup.partners:
             # These two move positions only in training, and are meant for an extended rope.
             if part.overrides("positions") and not isinstance(part, Pose | Cream):
@@ -97,21 +98,9 @@ class Rescaling(RopeExtension):
         raise NotImplementedError
 
     def amplitude(self, dims: Dims) -> float:
-        """Multiplies the turned channels of both q and k, so logits grow by its square."""
+        """The attention factor. It scales the rotated channels of both q and k."""
         return 1.0
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
-        return *self.turned(q, k, jnp.asarray(self.frequencies(params, ctx), jnp.float32), ctx), v
-
-    def turned(
-        self, q: Queries, k: Keys, frequencies: Float[Array, "*H M"], ctx: Context
-    ) -> tuple[Queries, Keys]:
-        amplitude, layout = self.amplitude(ctx.dims), self.rope.layout
-
-        def at(x: Keys, pos: Float[Array, "T 1"]) -> Keys:
-            angle = pos[..., None] * frequencies
-            return turn(x, amplitude * jnp.cos(angle), amplitude * jnp.sin(angle), layout)
-
-        return at(q, ctx.select(ctx.keys.pos)), at(k, ctx.keys.pos)
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+        angle = ctx.keys.pos[..., None] * jnp.asarray(self.frequencies(params, ctx), jnp.float32)
+        return *rotate_qk(q, k, angle, ctx, self.rope.layout, self.amplitude(ctx.dims)), v

@@ -23,7 +23,7 @@ def require_token_positions(name: str, setup: Setup) -> None:
 
 
 def log_length_scale(ctx: Context) -> Float[Array, "Q"]:
-    """max(1, ln(i + 1) / ln L) for the query whose true place is i."""
+    """max(1, ln(i + 1) / ln L) for the query whose true position is i."""
     trained = math.log(max(ctx.dims.original_length, 2))
     return jnp.maximum(jnp.log1p(ctx.queries.coords[:, 0]) / trained, 1)
 

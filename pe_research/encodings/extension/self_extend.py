@@ -10,7 +10,7 @@ authors' is from L/8 to 3L/8.
 import dataclasses
 
 from pe_research.core import Context, Count, Dims
-from pe_research.encodings.extension.remapping import NearAndFar, Places
+from pe_research.encodings.extension.remapping import NearAndFar, Positions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,6 @@ class SelfExtend(NearAndFar):
     def near(self, dims: Dims) -> int:
         return self.window or max(dims.original_length // 4, 8)
 
-    def far_places(self, ctx: Context) -> Places:
+    def remapped(self, ctx: Context) -> Positions:
         window, group = self.near(ctx.dims), self.group
         return ctx.queries.pos // group + window - window // group, ctx.keys.pos // group

@@ -23,8 +23,8 @@ from pe_research.core import (
     Setup,
     UsageError,
 )
-from pe_research.encodings.extension.remapping import NearAndFar, Places
-from pe_research.encodings.sequence.rope import turn
+from pe_research.encodings.extension.remapping import NearAndFar, Positions
+from pe_research.encodings.sequence.rope import rotate_pairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +54,10 @@ class String(NearAndFar):
                 "further off. Lower local, or raise shift."
             )
 
-    def far_places(self, ctx: Context) -> Places:
+    def remapped(self, ctx: Context) -> Positions:
         return ctx.queries.pos - self.near(ctx.dims) + self.restart(ctx.dims), ctx.keys.pos
 
     def dot(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
-        # As in yarn, the amplitude is for the turned channels alone. The query takes the key's too.
+        # As in yarn, the amplitude scales only the rotated channels. The query takes the key's too.
         gain = jnp.full((1, 1, self.rotary_width(ctx.dims) // 2), self.amplitude**2)
-        return super().dot(params, turn(q, gain, 0 * gain, self.rope.layout), k, ctx)
+        return super().dot(params, rotate_pairs(q, gain, 0 * gain, self.rope.layout), k, ctx)

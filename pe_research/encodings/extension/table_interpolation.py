@@ -57,9 +57,9 @@ class TableInterpolation(Extension):
     resize: Resize | None = None
 
     def attach(self, earlier: tuple[Encoding, ...]) -> tuple[Encoding, ...]:
-        for place, part in enumerate(earlier):
+        for index, part in enumerate(earlier):
             if isinstance(part, Learned | Learned2d):
-                return (*earlier[:place], self._changed(part), *earlier[place + 1 :], self)
+                return (*earlier[:index], self._changed(part), *earlier[index + 1 :], self)
         return self.attach((*earlier, Learned2d() if self.resize else Learned()))
 
     def _changed(self, table: Learned | Learned2d) -> Encoding:

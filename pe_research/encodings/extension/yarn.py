@@ -1,8 +1,8 @@
-"""YaRN: theta'_m = theta_m * (1 - g_m + g_m / s), with the amplitude 1 + 0.1 ln s.
+"""YaRN: theta'_m = theta_m * (1 - g_m + g_m / s), with the attention factor 1 + 0.1 ln s.
 
-g rises from 0 at the pair that makes `beta_fast` turns within L to 1 at the pair that makes
+g rises from 0 at the pair that makes `beta_fast` rotations within L to 1 at the pair that makes
 `beta_slow`. As in the authors' code, against which it is checked, g is linear in m and its ends are
-rounded outward. Below L = 201 no pair makes 32 turns, and only pair 0 keeps its speed.
+rounded outward. Below L = 201 no pair makes 32 rotations, and only pair 0 keeps its frequency.
 """
 
 import dataclasses
@@ -12,14 +12,14 @@ import numpy as np
 
 from pe_research.core import Context, Dims, Params, Positive, Setup, UsageError
 from pe_research.core.extension import Factor
-from pe_research.encodings.extension.rotary import Rescaling, Spectrum
+from pe_research.encodings.extension.rotary import Frequencies, Rescaling
 
 
-def ramp(width: int, base: float, length: int, fast: float = 32, slow: float = 1) -> Spectrum:
-    """g, from 0 for a pair that keeps its speed to 1 for one that is slowed in full."""
+def ramp(width: int, base: float, length: int, fast: float = 32, slow: float = 1) -> Frequencies:
+    """g, from 0 for a frequency that is kept to 1 for one that is fully interpolated."""
 
-    def pair_making(turns: float) -> float:
-        return width * math.log(length / (2 * math.pi * turns)) / (2 * math.log(base))
+    def pair_making(rotations: float) -> float:
+        return width * math.log(length / (2 * math.pi * rotations)) / (2 * math.log(base))
 
     low = max(math.floor(pair_making(fast)), 0)
     high = min(math.ceil(pair_making(slow)), width - 1)
@@ -29,7 +29,7 @@ def ramp(width: int, base: float, length: int, fast: float = 32, slow: float = 1
 
 @dataclasses.dataclass(frozen=True)
 class Yarn(Rescaling):
-    """Slows RoPE's slow pairs, keeps the fast ones, and sharpens attention."""
+    """Interpolates RoPE's low frequencies, keeps the high ones, and sharpens attention."""
 
     name = "yarn"
     paper = "Peng et al. 2023, arXiv 2309.00071"
@@ -44,12 +44,12 @@ class Yarn(Rescaling):
         if self.beta_fast < self.beta_slow:
             raise UsageError(f"yarn's beta_fast must be at least its beta_slow, {self.beta_slow}.")
         if self.rope.base <= 1:
-            raise UsageError("yarn needs pairs that run from fast to slow: a base above 1.")
+            raise UsageError("yarn needs frequencies that fall from pair to pair: a base above 1.")
 
-    def frequencies(self, params: Params, ctx: Context) -> Spectrum:
+    def frequencies(self, params: Params, ctx: Context) -> Frequencies:
         width, length = self.rotary_width(ctx.dims), ctx.dims.original_length
-        slowed = ramp(width, self.rope.base, length, self.beta_fast, self.beta_slow)
-        return self.theta(ctx.dims) * (1 - slowed + slowed / self.factor)
+        share = ramp(width, self.rope.base, length, self.beta_fast, self.beta_slow)
+        return self.theta(ctx.dims) * (1 - share + share / self.factor)
 
     def amplitude(self, dims: Dims) -> float:
         return 1 + 0.1 * math.log(self.factor)

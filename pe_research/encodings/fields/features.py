@@ -17,9 +17,9 @@ def projection(key: PRNGKeyArray, inputs: int, dims: Dims) -> Float[Array, "inpu
 
 def require_whole_input(method: Encoding, setup: Setup) -> None:
     """For a method whose `embed` discards what it is given."""
-    for partner in (partner for partner in setup.partners if partner.overrides("embed")):
+    if others := [partner.name for partner in setup.partners if partner.overrides("embed")]:
         raise UsageError(
-            f"{method.name} and {partner.name} each make a field's first layer. Keep one of them."
+            f"{method.name} and {others[0]} each make a field's first layer. Keep one of them."
         )
 
 

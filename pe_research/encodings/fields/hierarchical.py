@@ -1,4 +1,4 @@
-"""HIIF: layer l is given binary digit l + 1 of a point's place in its cell.
+"""HIIF: layer l is given binary digit l + 1 of a point's position in its cell.
 
 That is floor(2^(l+1) u) mod 2 on each axis, for the offset u from 0 to 1. The first layer reads the
 features at the cell's corners, each times its bilinear weight. The authors compute those from a
@@ -19,7 +19,7 @@ from pe_research.encodings.fields.features import FieldEncoding, projection
 
 @dataclasses.dataclass(frozen=True)
 class Hierarchical(FieldEncoding):
-    """Gives each layer one more binary digit of the place within a coarse grid's cell."""
+    """Gives each layer one more binary digit of the position within a coarse grid's cell."""
 
     name = "hierarchical"
     paper = "Jiang et al. 2024, arXiv 2412.03748"

@@ -1,6 +1,6 @@
 """Shifted Gaussians: feature k of an axis is exp(-(x - k/K)^2 / (2 sigma^2)), for K `centres`.
 
-The axes' features stand side by side. A smaller sigma raises their stable rank, so that training
+The axes' features are concatenated. A smaller sigma raises their stable rank, so that training
 points can be told apart, and preserves distance less, so that points between them are guessed
 worse; `inspect` draws both. The authors divide by the largest norm in a batch. This divides by the
 norm far from the ends, which is the same for every batch.

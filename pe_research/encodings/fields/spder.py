@@ -1,7 +1,7 @@
 """SPDER: every hidden layer's activation is sin(z) sqrt(|z|), and the input is the raw coordinate.
 
 The first layer has z = omega (W x + b), with x from -1 to 1 and W and b uniform as in SIREN. In
-later layers the authors divide the initial weights by omega and multiply z by it. Here neither is
+later layers the authors divide the initial kernels by omega and multiply z by it. Here neither is
 done, which starts alike, so their learning rate of 1e-4 is about 3e-3 for those layers.
 """
 

@@ -4,8 +4,9 @@ It is `laplacian`'s matrix with each edge times exp(2 pi i q (A - A^T)). Unless 
 divided by the number of one-way edges, or of nodes if that is less, so that it cannot wrap round.
 A shared MLP reads each entry's real and imaginary part, and a dense layer joins the k results.
 
-The authors turn each vector so that its entry at a root node is real, which depends on the solver
-and on ties. Here the first vector's sum is real and positive, and the others have random phases.
+The authors rotate each vector's phase so that its entry at a root node is real, which depends on
+the solver and on ties. Here the first vector's sum is real and positive, and the others have random
+phases.
 """
 
 import dataclasses

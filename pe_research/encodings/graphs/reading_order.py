@@ -2,8 +2,8 @@
 
 Slots give the reading order, and any renumbering that keeps it keeps the codes. The paper has
 messages in a graph network, and only its abstract was available. Here a node attends to itself and
-to the nodes with an edge to it, and a sinusoid of their rank, projected, biases the logits. So news
-travels one edge in each layer.
+to the nodes with an edge to it, and a sinusoid of their rank, projected, biases the logits. So
+information travels one edge in each layer.
 """
 
 import dataclasses

@@ -1,8 +1,8 @@
 """Random-walk structural encoding: the chance of being back at a node after 1 to `steps` steps.
 
 A walk follows edges forwards, so on an acyclic graph all are 0; with `undirected` it follows them
-both ways. They describe a node's surroundings and not its place. GraphGPS normalizes them over the
-batch before its dense layer, which is left out.
+both ways. They describe a node's surroundings and not its position. GraphGPS normalizes them over
+the batch before its dense layer, which is left out.
 """
 
 import dataclasses

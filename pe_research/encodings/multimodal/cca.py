@@ -2,7 +2,7 @@
 
 Within a frame, a query sees its own ring and those outside it, whatever their order in the
 sequence. All else stays causal, so frames must lie in the prompt. Tokens of one ring cannot be told
-apart by place. The authors have one image of 24 by 24; here each frame has rings of its own.
+apart by position. The authors have one image of 24 by 24; here each frame has rings of its own.
 """
 
 import dataclasses
@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from pe_research.core import Context, Params, Setup
-from pe_research.encodings.multimodal.segments import MixedScheme, Places
+from pe_research.encodings.multimodal.segments import Clips, MixedScheme
 
 
-def ring_of(places: Places) -> Int[Array, "K"]:
-    inward = jnp.minimum(places.within, places.size - 1 - places.within)
+def ring_of(clips: Clips) -> Int[Array, "K"]:
+    inward = jnp.minimum(clips.within, clips.size - 1 - clips.within)
     return jnp.maximum(inward[:, 1:].min(-1), 0)
 
 
@@ -34,13 +34,13 @@ class Cca(MixedScheme):
     def positions(
         self, params: Params, pos: Float[Array, "K A"], ctx: Context
     ) -> Float[Array, "K A"]:
-        places = Places.of(ctx)
-        rings = (jnp.minimum(places.rows, places.columns) + 1) // 2
-        start = places.start(places.frames * rings, ctx)
-        return (start + places.frame * rings + ring_of(places))[:, None]
+        clips = Clips.of(ctx)
+        rings = (jnp.minimum(clips.rows, clips.columns) + 1) // 2
+        start = clips.start(clips.frames * rings, ctx)
+        return (start + clips.frame * rings + ring_of(clips))[:, None]
 
     def mask(self, params: Params, visible: Bool[Array, "Q K"], ctx: Context) -> Bool[Array, "Q K"]:
-        places = Places.of(ctx)
-        ring, first = ring_of(places), ctx.keys.index - places.row * places.columns - places.column
-        same_frame = (ctx.select(first)[:, None] == first) & places.is_visual
+        clips = Clips.of(ctx)
+        ring, first = ring_of(clips), ctx.keys.index - clips.row * clips.columns - clips.column
+        same_frame = (ctx.select(first)[:, None] == first) & clips.is_visual
         return jnp.where(same_frame, ring <= ctx.select(ring)[:, None], visible)

@@ -1,9 +1,9 @@
-"""HoPE: a frame stands at t = s + gamma f, and its rows and columns are centred on t.
+"""HoPE: a frame is at t = s + gamma f, and its rows and columns are centred on t.
 
 The ids are t + r - floor((R - 1)/2) and t + c - floor((C - 1)/2), and the counter goes on from the
-last t plus 1. With `sections` (t, r, c), by default as 2 : 3 : 3, the fastest r + c pairs follow
-row and column in turn. The slowest t are not turned, even for text. Training draws gamma for each
-clip from `gammas`, and tests use `gamma`, for which the authors' code has no default.
+last t plus 1. With `sections` (t, r, c), by default as 2 : 3 : 3, the r + c highest frequencies
+alternate between row and column. The t lowest are not rotated, even for text. Training draws gamma
+for each clip from `gammas`, and tests use `gamma`, for which the authors' code has no default.
 """
 
 import dataclasses
@@ -13,13 +13,13 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pe_research.core import Context, Count, Dims, Positive, Setup, UsageError
-from pe_research.encodings.multimodal.segments import MixedRope, Places, require_sections, split
+from pe_research.encodings.multimodal.segments import Clips, MixedRope, require_sections, split
 from pe_research.encodings.positions.scheme import is_drawing
 
 
 @dataclasses.dataclass(frozen=True)
 class Hope(MixedRope):
-    """Centres each frame on a randomly scaled time, and leaves the slowest pairs unturned."""
+    """Centres each frame on a randomly scaled time, and drops the lowest frequencies."""
 
     name = "hope"
     paper = "Li et al. 2025, arXiv 2505.20444"
@@ -39,10 +39,10 @@ class Hope(MixedRope):
         if not self.gammas:
             raise UsageError("hope's gammas is empty. List at least one, as in [1].")
 
-    def ids(self, places: Places, ctx: Context) -> Float[Array, "K 3"]:
-        gamma = places.drawn(self.gammas, "hope", ctx) if is_drawing(ctx) else self.gamma
-        time = places.start(gamma * (places.frames - 1) + 1, ctx) + gamma * places.frame
-        centred = places.within - jnp.maximum(places.size - 1, 0) // 2
+    def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K 3"]:
+        gamma = clips.drawn(self.gammas, "hope", ctx) if is_drawing(ctx) else self.gamma
+        time = clips.start(gamma * (clips.frames - 1) + 1, ctx) + gamma * clips.frame
+        centred = clips.within - jnp.maximum(clips.size - 1, 0) // 2
         return time[:, None] + centred * np.array([0, 1, 1])
 
     def axes(self, dims: Dims) -> Int[np.ndarray, "1 M"]:

@@ -1,7 +1,7 @@
 """Multi-head RoPE: runs of heads follow time, row and column, each on all of its pairs.
 
 The ids are those of `mrope_interleaved`. `heads` gives the three runs, by default all heads as
-2 : 3 : 3. Heads that are left over are not turned, even for text.
+2 : 3 : 3. Heads that are left over are not rotated, even for text.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from pe_research.core import Context, Count, Dims, Setup, UsageError
 from pe_research.encodings.multimodal.mrope import three_ids
-from pe_research.encodings.multimodal.segments import MixedRope, Places, split
+from pe_research.encodings.multimodal.segments import Clips, MixedRope, split
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Mhrope(MixedRope):
                 f"{heads} as {list(runs)}. Raise model.heads, or change its option heads."
             )
 
-    def ids(self, places: Places, ctx: Context) -> Float[Array, "K 3"]:
-        return three_ids(places, ctx, self.spatial_reset)
+    def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K 3"]:
+        return three_ids(clips, ctx, self.spatial_reset)
 
     def axes(self, dims: Dims) -> Int[np.ndarray, "H 1"]:
         runs = self.runs(dims)

@@ -1,4 +1,4 @@
-"""MRoPE-Interleave: M-RoPE whose pairs follow time, row, column, time... in turn.
+"""MRoPE-Interleave: M-RoPE whose pairs cycle through time, row and column.
 
 With `sections` (t, r, c), by default as 6 : 5 : 5, pair m follows the row if m mod 3 = 1 and
 m < 3r, the column if m mod 3 = 2 and m < 3c, and otherwise time. `spatial_reset` counts each clip's
@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Int
 
 from pe_research.core import Context, Count, Dims, Setup
 from pe_research.encodings.multimodal.mrope import three_ids
-from pe_research.encodings.multimodal.segments import MixedRope, Places, require_sections, split
+from pe_research.encodings.multimodal.segments import Clips, MixedRope, require_sections, split
 
 
 @dataclasses.dataclass(frozen=True)
 class MropeInterleaved(MixedRope):
-    """Gives frame, row and column every third pair, so that each has the whole spectrum."""
+    """Gives frame, row and column every third pair, so that each spans all frequencies."""
 
     name = "mrope_interleaved"
     paper = "Huang et al. 2025, arXiv 2510.23095"
@@ -34,8 +34,8 @@ class MropeInterleaved(MixedRope):
         super().check(setup)
         require_sections(self.name, self.shares(setup.dims), setup.dims)
 
-    def ids(self, places: Places, ctx: Context) -> Float[Array, "K 3"]:
-        return three_ids(places, ctx, self.spatial_reset)
+    def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K 3"]:
+        return three_ids(clips, ctx, self.spatial_reset)
 
     def axes(self, dims: Dims) -> Int[np.ndarray, "1 M"]:
         pair = np.arange(dims.head_width // 2)

@@ -1,4 +1,4 @@
-"""RoPE-DHR: each token of a frame borrows the id of its place in a thumbnail of n by n tokens.
+"""RoPE-DHR: each token of a frame borrows the id of its position in a thumbnail of n by n tokens.
 
 n is `tile_side`. A frame is cut into Y by X tiles of that size, and token (a, b) of tile (j, i) has
 the id s + n p(j + a/(n-1), Y) + p(i + b/(n-1), X), where p(x, Y) = floor(x (n/Y - 1e-6)). So each
@@ -17,12 +17,12 @@ from jaxtyping import Array, Float, Int
 
 from pe_research.core import Context, Params, Setup
 from pe_research.core.options import Within
-from pe_research.encodings.multimodal.segments import MixedScheme, Places
+from pe_research.encodings.multimodal.segments import Clips, MixedScheme
 
 
-def in_thumbnail(place: Int[Array, "K"], size: Int[Array, "K"], side: int) -> Int[Array, "K"]:
+def in_thumbnail(position: Int[Array, "K"], size: Int[Array, "K"], side: int) -> Int[Array, "K"]:
     """Along one axis."""
-    tile, within = jnp.divmod(place, side)
+    tile, within = jnp.divmod(position, side)
     tiles = jnp.maximum(-(-size // side), 1)
     return jnp.maximum((tile * (side - 1) + within) * side - 1, 0) // ((side - 1) * tiles)
 
@@ -44,11 +44,11 @@ class RopeDhr(MixedScheme):
     def positions(
         self, params: Params, pos: Float[Array, "K A"], ctx: Context
     ) -> Float[Array, "K A"]:
-        places, side = Places.of(ctx), self.tile_side
-        frame, row, column, frames, rows, columns = places
+        clips, side = Clips.of(ctx), self.tile_side
+        frame, row, column, frames, rows, columns = clips
         is_tiled = (frames == 1) & (jnp.maximum(rows, columns) > side)
         previous = jnp.maximum(ctx.keys.index - row * columns - column - 1, 0)
         is_thumbnail = (frames == 1) & (rows == side) & (columns == side) & is_tiled[previous]
-        start = places.start(~is_thumbnail * frames * side**2, ctx)
+        start = clips.start(~is_thumbnail * frames * side**2, ctx)
         within = side * in_thumbnail(row, rows, side) + in_thumbnail(column, columns, side)
         return (start + (frame - is_thumbnail) * side**2 + within)[:, None]

@@ -1,11 +1,11 @@
-"""R-RoPE: video tokens stand at (f, r, c), and reference image n at (n, offset + r, offset + c).
+"""R-RoPE: video tokens are at (f, r, c), and reference image n at (n, offset + r, offset + c).
 
-Rows and columns get 2 floor(Dh/6) channels each and time the rest, each axis with a whole spectrum
-on adjacent channels. A clip of one frame is taken to be a reference. A video larger than `offset`
-collides with the references.
+Rows and columns get 2 floor(Dh/6) channels each and time the rest, each axis with the whole range
+of frequencies on adjacent channels. A clip of one frame is taken to be a reference. A video larger
+than `offset` collides with the references.
 
 The authors' model has one video, and reads its text by cross-attention. Here frames count on from
-one video to the next, and text is not turned.
+one video to the next, and text is not rotated.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Dims, Setup, Size, UsageError
-from pe_research.encodings.multimodal.segments import MixedRope, Places, before
+from pe_research.encodings.multimodal.segments import Clips, MixedRope, before
 from pe_research.encodings.sequence.rope import Layout, angles
 
 
@@ -40,15 +40,15 @@ class RopeReference(MixedRope):
         if setup.dims.head_width < 6:
             raise UsageError("rope_reference needs heads at least 6 wide. Widen them.")
 
-    def ids(self, places: Places, ctx: Context) -> Float[Array, "K 3"]:
-        is_image, is_video = places.frames == 1, places.frames > 1
-        frames = before(places.ends_clip * is_video * places.frames)
-        time = is_video * frames + is_image * before(places.ends_clip & is_image)
+    def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K 3"]:
+        is_image, is_video = clips.frames == 1, clips.frames > 1
+        frames = before(clips.ends_clip * is_video * clips.frames)
+        time = is_video * frames + is_image * before(clips.ends_clip & is_image)
         moved = (
             time[:, None] * np.array([1, 0, 0])
             + is_image[:, None] * np.array([0, 1, 1]) * self.offset
         )
-        return places.within + moved
+        return clips.within + moved
 
     def angles(self, ids: Float[Array, "K 3"], dims: Dims) -> Float[Array, "K 1 M"]:
         side = dims.head_width // 6 * 2

@@ -1,8 +1,8 @@
-"""What the methods for mixed sequences share: each token's place in its clip, and the turn.
+"""What the methods for mixed sequences share: each token's position in its clip, and the rotation.
 
 A clip is F frames of R by C tokens, in frame, row, column order, and an image is a clip of one
-frame. In the docstrings (f, r, c) is a token's place in its clip, and s is where a counter stands
-as the clip begins. A text token advances that counter by 1.
+frame. In the docstrings (f, r, c) is a token's position in its clip, and s is the value of a
+position counter as the clip begins. A text token advances that counter by 1.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from pe_research.core import (
+    QKV,
     Context,
     Dims,
     Encoding,
@@ -27,12 +28,17 @@ from pe_research.core import (
 )
 from pe_research.core.encoding import Reading
 from pe_research.encodings.positions.scheme import require_first
-from pe_research.encodings.sequence.rope import Layout, require_pairs, spectrum, turn
+from pe_research.encodings.sequence.rope import (
+    Layout,
+    require_pairs,
+    rope_frequencies,
+    rotate_qk,
+)
 
 TAGS = ("frame", "row", "column", "frames", "rows", "columns")
 
 
-class Places(NamedTuple):
+class Clips(NamedTuple):
     """All six are 0 on text."""
 
     frame: Int[Array, "K"]
@@ -43,7 +49,7 @@ class Places(NamedTuple):
     columns: Int[Array, "K"]
 
     @classmethod
-    def of(cls, ctx: Context) -> "Places":
+    def of(cls, ctx: Context) -> "Clips":
         return cls(*(ctx.keys.tags[name] for name in TAGS))
 
     @property
@@ -101,7 +107,7 @@ def require_sections(name: str, sections: tuple[int, ...], dims: Dims) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class MixedRope(Encoding):
-    """Pair m of q and k, which is channels m and m + Dh/2, turns by an id times base^(-2m/Dh)."""
+    """Pair m of q and k, which is channels m and m + Dh/2, rotates by an id times base^(-2m/Dh)."""
 
     reads: ClassVar[tuple[Reading, ...]] = ("layer_pos",)
     needs_tags = TAGS
@@ -112,29 +118,25 @@ class MixedRope(Encoding):
     def layout(self) -> Layout:
         return "half"
 
-    def ids(self, places: Places, ctx: Context) -> Float[Array, "K A"]:
+    def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K A"]:
         raise NotImplementedError
 
     def axes(self, dims: Dims) -> Int[np.ndarray, "#H #M"]:
-        """Which id turns each pair of each head, or -1 for none."""
+        """Which id rotates each pair of each head, or -1 for none."""
         raise NotImplementedError
 
     def angles(self, ids: Float[Array, "K A"], dims: Dims) -> Float[Array, "K #H M"]:
         axes = self.axes(dims)
-        frequencies = (axes >= 0) * spectrum(dims.head_width, self.base)
+        frequencies = (axes >= 0) * rope_frequencies(dims.head_width, self.base)
         return ids[:, axes.clip(0)] * frequencies.astype(np.float32)
 
     def check(self, setup: Setup) -> None:
         require_first(self.name, setup)
         require_pairs(self.name, setup)
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
-        angle = self.angles(self.ids(Places.of(ctx), ctx).astype(jnp.float32), ctx.dims)
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
-        q = turn(q, ctx.select(cos), ctx.select(sin), self.layout)
-        return q, turn(k, cos, sin, self.layout), v
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+        angle = self.angles(self.ids(Clips.of(ctx), ctx).astype(jnp.float32), ctx.dims)
+        return *rotate_qk(q, k, angle, ctx, self.layout), v
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""V2PE: a text token stands 1 after the token before it, and a visual token delta after.
+"""V2PE: a text token is 1 after the token before it, and a visual token delta after.
 
 Training draws delta for each clip from 1, 1/2, ... 2^-halvings, and tests use `delta`. The authors
 round an image's last id up before text resumes. That never matters with their tiles of 256 tokens,
@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from pe_research.core import Context, Params, Setup
 from pe_research.core.options import Within
-from pe_research.encodings.multimodal.segments import MixedScheme, Places
+from pe_research.encodings.multimodal.segments import Clips, MixedScheme
 from pe_research.encodings.positions.scheme import is_drawing
 
 
@@ -34,7 +34,7 @@ class V2pe(MixedScheme):
     def positions(
         self, params: Params, pos: Float[Array, "K A"], ctx: Context
     ) -> Float[Array, "K A"]:
-        places, choices = Places.of(ctx), tuple(0.5**n for n in range(self.halvings + 1))
-        delta = places.drawn(choices, "v2pe", ctx) if is_drawing(ctx) else self.delta
-        steps = jnp.where(places.is_visual, delta, 1)
+        clips, choices = Clips.of(ctx), tuple(0.5**n for n in range(self.halvings + 1))
+        delta = clips.drawn(choices, "v2pe", ctx) if is_drawing(ctx) else self.delta
+        steps = jnp.where(clips.is_visual, delta, 1)
         return (jnp.cumsum(steps) - steps[0])[:, None]

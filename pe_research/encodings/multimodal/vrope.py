@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pe_research.core import Context, Dims, Setup, UsageError
-from pe_research.encodings.multimodal.segments import MixedRope, Places
+from pe_research.encodings.multimodal.segments import Clips, MixedRope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Vrope(MixedRope):
         if setup.dims.head_width < 8:
             raise UsageError("vrope has four ids, so it needs heads at least 8 wide. Widen them.")
 
-    def ids(self, places: Places, ctx: Context) -> Float[Array, "K 4"]:
-        frame, row, column, frames, rows, columns = places
+    def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K 4"]:
+        frame, row, column, frames, rows, columns = clips
         stride = rows + columns - 1
         corners = [r + c for r in (row, rows - 1 - row) for c in (column, columns - 1 - column)]
-        within = places.is_visual * (frame * stride + jnp.stack(corners))
-        return (places.start(frames * stride, ctx) + within).T
+        within = clips.is_visual * (frame * stride + jnp.stack(corners))
+        return (clips.start(frames * stride, ctx) + within).T
 
     def axes(self, dims: Dims) -> Int[np.ndarray, "1 M"]:
         return np.arange(dims.head_width // 2)[None] % 4

@@ -1,7 +1,7 @@
-"""Abacus embeddings: a digit's position is its place in its run of digits, from 1, plus an offset.
+"""Abacus embeddings: a digit's position is its index within its number, from 1, plus an offset.
 
-Every other token is at 0. Digits are the token ids below the "radix" tag. Training draws one
-offset for a batch from 0..max_offset, which is 99 in the authors' code; tests use 0. Places match
+Every other token is at 0. Digits are the token ids below the "radix" tag. Training draws one offset
+for a batch from 0..max_offset, which is 99 in the authors' code; tests use 0. These indices match
 significance only if the task writes every number with its units first.
 
 Only the input sees these positions. Layers keep the true ones, so `abacus+learned+rope` is the
@@ -26,7 +26,7 @@ def abacus_positions(is_digit: Bool[Array, "T"], offset: ArrayLike) -> Int[Array
 
 @dataclasses.dataclass(frozen=True)
 class Abacus(Encoding, Draws):
-    """Numbers each digit by its place within its own number, from a random offset."""
+    """Numbers each digit by its index within its own number, from a random offset."""
 
     name = "abacus"
     paper = "McLeish et al. 2024, arXiv 2405.17399"

@@ -1,6 +1,6 @@
 """CREAM: a training example's head, middle and tail are spread over `factor` times its length.
 
-With n tokens and s = factor, the first h stay in place, the last h end at s*n - 1, and the
+With n tokens and s = factor, the first h keep their positions, the last h end at s*n - 1, and the
 m = n - 2h between them form a run that ends at e. A coin for each batch sets h to n//3 or to 4s.
 Each example draws g, the floor of a normal with mean s + 1 clipped to [2, 2s], and then e from
 h + (m-1)*g//2 to g*n//2 - h - 1. The authors' code clips, where their abstract says truncated.

@@ -14,8 +14,8 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
-from pe_research.core import Context, Dims, Encoding, Params, Setup, Size
-from pe_research.encodings.positions.scheme import Draws, is_drawing, require_first, require_room
+from pe_research.core import Context, Params
+from pe_research.encodings.positions.scheme import Draws, LongerWindow, is_drawing
 
 
 def skipped(pos: Num[Array, "*T"], first_length: ArrayLike, skip: ArrayLike) -> Num[Array, "*T"]:
@@ -33,26 +33,13 @@ def kept_tokens(length: int, first_length: ArrayLike, text_end: ArrayLike) -> In
 
 
 @dataclasses.dataclass(frozen=True)
-class Pose(Encoding, Draws):
+class Pose(LongerWindow, Draws):
     """Trains on two runs of positions with a random gap between them."""
 
     name = "pose"
     paper = "Zhu et al. 2023, arXiv 2309.10400"
     evidence = "authors' code"
     default_partner = "rope"
-    reads = ()
-
-    max_position: Size | None = None  # By default four times the longest training example.
-
-    def window(self, dims: Dims) -> int:
-        return self.max_position or 4 * dims.train_tokens
-
-    def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
-        require_room(self.name, self.window(setup.dims), setup)
-
-    def shows(self, setup: Setup) -> Setup:
-        return dataclasses.replace(setup, span=max(setup.span, self.window(setup.dims)))
 
     def positions(
         self, params: Params, pos: Float[Array, "K A"], ctx: Context

@@ -40,7 +40,7 @@ def sorted_subset(key: PRNGKeyArray, count: ArrayLike, below: int, size: int) ->
 
 
 def _sides(ctx: Context) -> list[tuple[Int[Array, ""] | int, int]]:
-    """For each axis, the number of places and a bound on it that is known when compiling."""
+    """For each axis, the number of positions and a bound on it that is known when compiling."""
     return [(side, side) for side in ctx.grid] if ctx.grid else [(ctx.length, len(ctx.keys.index))]
 
 

@@ -1,10 +1,12 @@
 """What position schemes share: their draws, their refusals and the end of the prompt."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from pe_research.core import Context, Setup, UsageError, derive
+from pe_research.core import Context, Dims, Encoding, Setup, Size, UsageError, derive
 
 
 class Draws:
@@ -52,9 +54,24 @@ def require_absolute_reader(name: str, setup: Setup) -> None:
         )
 
 
-def require_room(name: str, max_position: int, setup: Setup) -> None:
-    if max_position < setup.dims.train_tokens:
-        raise UsageError(
-            f"{name} cannot place {setup.dims.train_tokens} training tokens below max_position="
-            f"{max_position}. Raise it, or train on shorter lengths."
-        )
+@dataclasses.dataclass(frozen=True)
+class LongerWindow(Encoding):
+    """A scheme that spreads a training example's positions over a longer window."""
+
+    reads = ()
+
+    max_position: Size | None = None  # By default four times the longest training example.
+
+    def window(self, dims: Dims) -> int:
+        return self.max_position or 4 * dims.train_tokens
+
+    def check(self, setup: Setup) -> None:
+        require_first(self.name, setup)
+        if self.window(setup.dims) < setup.dims.train_tokens:
+            raise UsageError(
+                f"{self.name} cannot fit {setup.dims.train_tokens} training tokens below "
+                f"max_position={self.max_position}. Raise it, or train on shorter lengths."
+            )
+
+    def shows(self, setup: Setup) -> Setup:
+        return dataclasses.replace(setup, span=max(setup.span, self.window(setup.dims)))

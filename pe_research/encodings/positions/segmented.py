@@ -14,13 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
-from pe_research.core import Context, Count, Dims, Encoding, Params, Setup, Size, UsageError, derive
-from pe_research.encodings.positions.scheme import (
-    is_drawing,
-    require_absolute_reader,
-    require_first,
-    require_room,
-)
+from pe_research.core import Context, Count, Params, Setup, UsageError, derive
+from pe_research.encodings.positions.scheme import LongerWindow, is_drawing, require_absolute_reader
 
 
 def segment_positions(
@@ -31,23 +26,17 @@ def segment_positions(
 
 
 @dataclasses.dataclass(frozen=True)
-class Segmented(Encoding):
-    """Trains on several runs of positions, placed at random in a longer window."""
+class Segmented(LongerWindow):
+    """Trains on several runs of positions, put at random in a longer window."""
 
     name = "segmented"
     paper = "Karypis et al. 2023, arXiv 2310.14633"
     evidence = "abstract"
-    reads = ()
 
-    max_position: Size | None = None  # By default four times the longest training example.
     segments: Count = 4
 
-    def window(self, dims: Dims) -> int:
-        return self.max_position or 4 * dims.train_tokens
-
     def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
-        require_room(self.name, self.window(setup.dims), setup)
+        super().check(setup)
         if self.segments == 1:
             require_absolute_reader("segmented(segments=1)", setup)
         if self.segments > setup.dims.train_tokens:
@@ -55,9 +44,6 @@ class Segmented(Encoding):
                 f"segmented cannot cut {setup.dims.train_tokens} training tokens into "
                 f"{self.segments} segments. Ask for fewer."
             )
-
-    def shows(self, setup: Setup) -> Setup:
-        return dataclasses.replace(setup, span=max(setup.span, self.window(setup.dims)))
 
     def positions(
         self, params: Params, pos: Float[Array, "K A"], ctx: Context

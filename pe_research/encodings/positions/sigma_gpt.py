@@ -27,9 +27,9 @@ from pe_research.core import (
     Positive,
     Setup,
     Size,
-    UsageError,
     derive,
 )
+from pe_research.encodings.refusals import refuse_options, require_table
 from pe_research.encodings.sequence.learned import look_up
 from pe_research.encodings.sequence.sinusoidal import require_width, sinusoid
 
@@ -58,16 +58,9 @@ class SigmaGpt(Encoding):
 
     def check(self, setup: Setup) -> None:
         require_width(self.name, setup, 2 if self.table_size else 4)
-        if self.table_size is None:
-            return
-        setup.require_whole_numbers(self.name)
-        if "base" in self.changed():
-            raise UsageError("sigma_gpt has no sinusoids when it has a table. Remove `base`.")
-        if setup.span > self.table_size:
-            raise UsageError(
-                f"sigma_gpt has a table of {self.table_size} positions but would be shown "
-                f"{setup.span}. Write sigma_gpt(table_size={setup.span}), or show it fewer."
-            )
+        if self.table_size:
+            refuse_options(self, ("base",), "with a table")
+            require_table(self, "table_size", setup)
 
     def init(self, key: PRNGKeyArray, dims: Dims) -> Params:
         if self.table_size is None:

@@ -1,10 +1,10 @@
-"""AttnRank: the most relevant item goes to the place that draws most attention, and so on down.
+"""AttnRank: the most relevant item goes to the position that gets most attention, and so on down.
 
-What a place draws is the weight from the last prompt token in `layer`; the paper takes the first
-layer that favours both ends. It averages over a calibration set, which holds for one length. This
-averages over every rotation of the prompt's own items, at one pass for each. Relevance is the
-task's tag, which stands for a perfect retriever, so the score is the most that reordering could
-give.
+A position's attention is the attention weight from the last prompt token in `layer`; the paper
+takes the first layer that favours both ends. It averages over a calibration set, which holds for
+one length. This averages over every cyclic shift of the prompt's own items, at one pass for each.
+Relevance is the task's tag, which stands for a perfect retriever, so the score is the most that
+reordering could give.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from pe_research.encodings.remedies.items import Items, relevance, with_items
 
 @dataclasses.dataclass(frozen=True)
 class Attnrank(Rereading):
-    """Reorders the items, so that relevant ones stand where the model looks most."""
+    """Reorders the items, so that relevant ones are where the model attends most."""
 
     name = "attnrank"
     paper = "Yi et al. 2025, arXiv 2508.05128"
@@ -36,12 +36,12 @@ class Attnrank(Rereading):
             raise UsageError(f"attnrank's layer must be below model.layers ({setup.dims.layers}).")
 
     def reread(self, ctx: Context, attention: Attention) -> Context:
-        items, places = Items.of(ctx), ctx.keys.index
+        items, positions = Items.of(ctx), ctx.keys.index
 
-        def add(turn: Array, profile: Array) -> Array:
-            rotated = with_items(ctx, (places + turn) % items.total)
-            return profile + items.means(attention(rotated)[self.layer])
+        def add(shift: Array, profile: Array) -> Array:
+            shifted = with_items(ctx, (positions + shift) % items.total)
+            return profile + items.means(attention(shifted)[self.layer])
 
-        profile = jax.lax.fori_loop(0, items.total, add, jnp.zeros(len(places)))
-        rank = jnp.argsort(jnp.argsort(jnp.where(places < items.total, -profile, jnp.inf)))
+        profile = jax.lax.fori_loop(0, items.total, add, jnp.zeros(len(positions)))
+        rank = jnp.argsort(jnp.argsort(jnp.where(positions < items.total, -profile, jnp.inf)))
         return with_items(ctx, jnp.argsort(-relevance(ctx))[rank])

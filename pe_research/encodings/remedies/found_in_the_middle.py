@@ -1,10 +1,10 @@
-"""Calibrated attention: what an item draws, less what a dummy draws in its place, is its relevance.
+"""Calibrated attention: an item's relevance is its attention less that of a dummy in its position.
 
-Both are the weight from the last prompt token, as a mean over the item's tokens, heads and layers.
-In the later half of the layers, or in `layers`, the answer's rows multiply the weights of item n by
-softmax(relevance / temperature)[n] over what it drew, and keep the items' total weight. The dummy
-is the prompt's least relevant item, and takes one more pass for each place. The paper was read at
-second hand, and its temperature is unconfirmed.
+Both are the attention weight from the last prompt token, as a mean over the item's tokens, heads
+and layers. In the later half of the layers, or in `layers`, the answer's rows multiply the
+attention weights of item n by softmax(relevance / temperature)[n] over its measured attention, and
+keep the items' total weight. The dummy is the prompt's least relevant item, and takes one more pass
+for each position. The paper was read at second hand, and its temperature is unconfirmed.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ _TINY = 1e-30
 
 @dataclasses.dataclass(frozen=True)
 class FoundInTheMiddle(Rereading):
-    """Takes from each item the attention that its place alone would draw."""
+    """Subtracts from each item the attention that its position alone would get."""
 
     name = "found_in_the_middle"
     paper = "Hsieh et al. 2024, arXiv 2406.16008"
@@ -35,19 +35,19 @@ class FoundInTheMiddle(Rereading):
     temperature: Positive = 5e-5
 
     def reread(self, ctx: Context, attention: Attention) -> Context:
-        items, places = Items.of(ctx), ctx.keys.index
-        dummy = jnp.argmin(jnp.where(places < items.total, relevance(ctx), jnp.inf))
+        items, positions = Items.of(ctx), ctx.keys.index
+        dummy = jnp.argmin(jnp.where(positions < items.total, relevance(ctx), jnp.inf))
 
-        def with_dummy(place: Array, found: Array) -> Array:
-            changed = with_items(ctx, jnp.where(places == place, dummy, places))
-            return found.at[place].set(items.means(attention(changed).mean(0))[place])
+        def with_dummy(position: Array, found: Array) -> Array:
+            changed = with_items(ctx, jnp.where(positions == position, dummy, positions))
+            return found.at[position].set(items.means(attention(changed).mean(0))[position])
 
-        drawn = items.means(attention(ctx).mean(0))
-        by_place = jax.lax.fori_loop(0, items.total, with_dummy, jnp.zeros_like(drawn))
+        measured = items.means(attention(ctx).mean(0))
+        by_position = jax.lax.fori_loop(0, items.total, with_dummy, jnp.zeros_like(measured))
         shares = jax.nn.log_softmax(
-            (drawn - by_place) / self.temperature, where=places < items.total
+            (measured - by_position) / self.temperature, where=positions < items.total
         )
-        factor = (shares - jnp.log(drawn + _TINY))[items.number.clip(0)]
+        factor = (shares - jnp.log(measured + _TINY))[items.number.clip(0)]
         return ctx.with_keys(tags=ctx.keys.tags | {_TAG: jnp.where(items.inside, factor, 0)})
 
     def logits(self, params: Params, logits: Scores, q: Queries, ctx: Context) -> Scores:

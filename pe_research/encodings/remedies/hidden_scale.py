@@ -1,4 +1,4 @@
-"""Scales one channel of what queries and keys are made from, for the rows that give the answer.
+"""Scales one channel of the input to the query and key projections, in the answer's rows.
 
 Values, and all other rows, are as before. The channel is searched for on validation examples. Of
 those whose mean by position follows a monotone cubic in more than a quarter of the layers, the
@@ -47,7 +47,7 @@ def positional_channels(means: Float[np.ndarray, "L T D"]) -> Int[np.ndarray, "C
 
 @dataclasses.dataclass(frozen=True)
 class HiddenScale(Fitted):
-    """Scales the hidden channel that tracks position, where the answer is made."""
+    """Scales the hidden channel that tracks position, in the rows that predict the answer."""
 
     name = "hidden_scale"
     paper = "Yu et al. 2024, arXiv 2406.02536"

@@ -15,7 +15,7 @@ from pe_research.core import Context
 
 class Items(NamedTuple):
     number: Int[Array, "K"]
-    within: Int[Array, "K"]  # A token's place in its item.
+    within: Int[Array, "K"]  # A token's index in its item.
     first: Int[Array, ""]  # The slot at which they begin.
     size: Int[Array, ""]
     total: Int[Array, ""]
@@ -44,7 +44,7 @@ class Items(NamedTuple):
         return sums / self.size
 
     def moved(self, records: Array, source: Int[Array, "K"]) -> Array:
-        """With item `source[n]` in the place of item n."""
+        """With item `source[n]` at the position of item n."""
         taken = self.first + source[self.number.clip(0)] * self.size + self.within
         return records[jnp.where(self.inside, taken, jnp.arange(len(records)))]
 

@@ -1,9 +1,10 @@
-"""PINE: items see each other in full, and each query puts them in an order of its own.
+"""PINE: items attend to each other in both directions, and each query orders them for itself.
 
-An item's importance is the mean weight of its tokens in a softmax of q.k, without RoPE, over the
-other items' tokens. For a query in an item it is summed over that item's queries, and that item
-goes last. The more important an item, the nearer it is put. So the order of the items in the prompt
-changes nothing. Each key is turned anew for each query, which takes Dh times the memory of logits.
+An item's importance is the mean attention weight of its tokens in a softmax of q.k, without RoPE,
+over the other items' tokens. For a query in an item it is summed over that item's queries, and that
+item goes last. The more important an item, the nearer it is put. So the order of the items in the
+prompt changes nothing. Each key is rotated anew for each query, which takes Dh times the memory of
+logits.
 """
 
 import dataclasses
@@ -17,7 +18,7 @@ from pe_research.core import Context, Keys, Params, Queries, Scores, Setup
 from pe_research.encodings.extension.rotary import RopeExtension
 from pe_research.encodings.refusals import refuse_partners
 from pe_research.encodings.remedies.items import Items
-from pe_research.encodings.sequence.rope import Rope, turn
+from pe_research.encodings.sequence.rope import Rope, rotate_pairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +61,11 @@ class Pine(RopeExtension):
     def dot(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
         items, pos = Items.of(ctx), ctx.keys.pos[:, 0]
         keyed = jnp.where(ctx.keys.index < items.total, self.importance(k, ctx), jnp.inf)
-        place = jnp.argsort(jnp.argsort(keyed))[..., items.number.clip(0)]
-        key_pos = pos + items.inside * (place - items.number) * items.size
+        position = jnp.argsort(jnp.argsort(keyed))[..., items.number.clip(0)]
+        key_pos = pos + items.inside * (position - items.number) * items.size
         query_pos = ctx.select(pos + items.inside * (items.total - 1 - items.number) * items.size)
         apart = jnp.moveaxis(key_pos - query_pos[:, None], 0, -1)
         angle = apart[..., None] * self.theta(ctx.dims).astype("float32")
         keys = jnp.broadcast_to(k.astype(jnp.float32), (len(q), *k.shape))
-        turned = turn(keys, jnp.cos(angle), jnp.sin(angle), self.rope.layout)
-        return jnp.moveaxis((q[:, None] * turned).sum(-1), -1, 0) / math.sqrt(ctx.dims.head_width)
+        rotated = rotate_pairs(keys, jnp.cos(angle), jnp.sin(angle), self.rope.layout)
+        return jnp.moveaxis((q[:, None] * rotated).sum(-1), -1, 0) / math.sqrt(ctx.dims.head_width)

@@ -1,12 +1,12 @@
-"""Pos2Distill: the answers that a model gives with the fact in a good place teach it in others.
+"""Pos2Distill: distills the answers given with the fact at a good position into other positions.
 
-Each example is read with its most relevant item swapped into the `best` place, and into `places`
-random ones. With KL_p the divergence from the first's answer in place p, the loss has the mean of
-u_p KL_p, where u = P softmax(KL) takes no gradient. That is the authors' weighting, for a batch of
-one example's variants. It is meant for fine-tuning, and changes nothing at test time.
+Each example is read with its most relevant item swapped into the `best` position, and into `places`
+random ones. With KL_p the divergence from the first's answer at position p, the loss has the mean
+of u_p KL_p, where u = P softmax(KL) takes no gradient. That is the authors' weighting, for a batch
+of one example's variants. It is meant for fine-tuning, and changes nothing at test time.
 
-Their teacher is a frozen copy, which also holds the student steady in the good place. Here it is
-the model itself, with no gradient, and the task's own loss in the good place holds it steady.
+Their teacher is a frozen copy, which also holds the student steady at the good position. Here it is
+the model itself, with no gradient, and the task's own loss at the good position holds it steady.
 """
 
 import dataclasses
@@ -38,14 +38,14 @@ class Pos2Distill(Teaching):
     def training_loss(self, ctx: Context, answer: Answer) -> Float[Array, ""]:
         total, index, fact = Items.of(ctx).total, ctx.keys.index, jnp.argmax(relevance(ctx))
 
-        def with_fact_in(place: Array) -> tuple[Array, Array]:
-            source = jnp.where(index == place, fact, jnp.where(index == fact, place, index))
+        def with_fact_in(position: Array) -> tuple[Array, Array]:
+            source = jnp.where(index == position, fact, jnp.where(index == fact, position, index))
             return answer(with_items(ctx, source))
 
         loss, taught = with_fact_in(jnp.asarray(0 if self.best == "first" else total - 1))
         taught = jax.lax.stop_gradient(taught)
-        places = jax.random.randint(derive(ctx.example_key, "places"), (self.places,), 0, total)
-        _, learned = jax.vmap(with_fact_in)(places)
+        positions = jax.random.randint(derive(ctx.example_key, "places"), (self.places,), 0, total)
+        _, learned = jax.vmap(with_fact_in)(positions)
         counted = jnp.maximum(jnp.sum(taught.any(-1)), 1)
         divergence = (jnp.exp(taught) * (taught - learned)).sum((1, 2)) / counted
         return loss + jax.lax.stop_gradient(jax.nn.softmax(divergence)) @ divergence

@@ -1,4 +1,4 @@
-"""SoFA: a token of an item also sees the later tokens of items, with their weight times `sigma`.
+"""SoFA: an item's tokens also see later item tokens, with attention weights times `sigma`.
 
 That is ln(sigma) added to their logits; how the paper's soft mask meets the softmax is unconfirmed.
 It acts in every second layer from the first, or in `layers`. Unless it is given, sigma is the one
@@ -6,7 +6,6 @@ of 0, 0.1, ... 1 with the lowest validation loss.
 """
 
 import dataclasses
-from typing import Annotated
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +13,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from pe_research.core import Context, Count, Dims, Keys, Params, Queries, Scores, Setup, UsageError
 from pe_research.core.extension import Factor, Fit, Fitted, Probe, best_of
-from pe_research.core.options import Within
+from pe_research.core.options import Fraction
 from pe_research.encodings.refusals import refuse_options
 from pe_research.encodings.remedies.items import Items
 
@@ -36,7 +35,7 @@ class Sofa(Fitted):
 
     factor: Factor = 2.0
     examples: Count = 32
-    sigma: Annotated[float, Within(lambda x: 0 <= x <= 1, "from 0 to 1")] | None = None
+    sigma: Fraction | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

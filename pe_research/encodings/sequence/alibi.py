@@ -65,7 +65,7 @@ class Alibi(Encoding):
             refuse_options(self, ("half_step", "split"), "on a grid")
         if self.split and (setup.dims.causal or setup.dims.heads % 2):
             raise UsageError(
-                "alibi(split=True) turns half the heads to the right, so it needs an encoder with "
+                "alibi(split=True) makes half the heads look right, so it needs an encoder with "
                 "an even model.heads. Change those, or remove the option."
             )
 

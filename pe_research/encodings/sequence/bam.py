@@ -1,7 +1,8 @@
 """Bayesian attention: prior[h, i, j] = -exp(log_scale) (|j - i - 2 sinh(loc)| + eps)^shape.
 
-Each head learns its scale and its shape, which may turn negative and so favour distant keys. `loc`
-is 0 unless `learn_location`. The authors' code has changed over time, and the options follow it:
+Each head learns its scale and its shape, which may become negative and so favour distant keys.
+`loc` is 0 unless `learn_location`. The authors' code has changed over time, and the options follow
+it:
 
 - `start`: a `flat` prior, or `alibi`'s.
 - `shared`: one prior for all layers.

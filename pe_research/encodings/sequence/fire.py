@@ -29,13 +29,13 @@ from pe_research.core import (
 def progress(
     distance: Float[Array, "Q K"], reach: Float[Array, "Q"], c: Float[Array, ""], eps: float
 ) -> Float[Array, "Q K"]:
-    """Each distance as a share of its query's reach, on a logarithmic scale."""
+    """Each distance divided by its query's thresholded position, on a logarithmic scale."""
     return jnp.log1p(jnp.abs(c * distance)) / (jnp.log1p(jnp.abs(c * reach))[:, None] + eps)
 
 
 @dataclasses.dataclass(frozen=True)
 class Fire(Encoding):
-    """A bias from an MLP of the distance, taken as a share of the query's position."""
+    """A bias from an MLP of the distance, normalized by the query's position."""
 
     name = "fire"
     paper = "Li et al. 2023, arXiv 2310.04418"

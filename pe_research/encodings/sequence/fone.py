@@ -21,8 +21,8 @@ from pe_research.core import Context, Count, Encoding, Params, Setup, UsageError
 def number_features(digits: Float[Array, "Q n"], width: int) -> Float[Array, "Q width"]:
     """`digits` has the least significant first."""
 
-    def carry_on(turns: Array, digit: Array) -> tuple[Array, Array]:
-        return (digit + turns) / 10, (digit + turns) / 10
+    def carry_on(phase: Array, digit: Array) -> tuple[Array, Array]:
+        return (digit + phase) / 10, (digit + phase) / 10
 
     angle = 2 * jnp.pi * jax.lax.scan(carry_on, jnp.zeros(len(digits)), digits.T)[1].T
     pairs = jnp.stack([jnp.cos(angle), jnp.sin(angle)], -1).reshape(len(digits), -1)
@@ -50,8 +50,8 @@ class Fone(Encoding):
         keys, size = ctx.keys, ctx.keys.tags["significance"]
         is_digit = (keys.ids < keys.tags["radix"]) & (keys.index < ctx.answer_start)
         is_last = ctx.select(is_digit & ~jnp.roll(is_digit, -1))
-        # With the tag "radix", a digit's significance is its place in its run.
-        place, size = jnp.arange(self.digits or ctx.dims.width // 2), ctx.select(size)[:, None]
-        slots = (ctx.queries.index[:, None] - size + 1 + place).clip(0, len(keys.ids) - 1)
-        digits = jnp.where(place < size, jnp.take(keys.ids, slots), 0)
+        # With the tag "radix", a digit's significance is its index in its number.
+        power, size = jnp.arange(self.digits or ctx.dims.width // 2), ctx.select(size)[:, None]
+        slots = (ctx.queries.index[:, None] - size + 1 + power).clip(0, len(keys.ids) - 1)
+        digits = jnp.where(power < size, jnp.take(keys.ids, slots), 0)
         return x + is_last[:, None] * number_features(digits.astype(jnp.float32), ctx.dims.width)

@@ -1,9 +1,10 @@
 """FoPE: RoPE in the half layout, with a fixed mixture of frequencies in place of each pair's own.
 
-Of the frequencies w_f = base^(-2f/E), those F are kept that complete a turn within `train_length`,
-by default the model's. E is `frequency_width`, by default Dh. Pair m < M of head h maps (a, b) to
-(aC - bS, aS + bC), with S = sum_f sin_coef[h, f, m] sin(t w_f) and C likewise. The coefficients are
-1 at one frequency plus Xavier noise times `gain`. Each layer draws its own, and none is trained.
+Of the frequencies w_f = base^(-2f/E), those F are kept that complete a full period within
+`train_length`, by default the model's. E is `frequency_width`, by default Dh. Pair m < M of head h
+maps (a, b) to (aC - bS, aS + bC), with S = sum_f sin_coef[h, f, m] sin(t w_f) and C likewise. The
+coefficients are 1 at one frequency plus Xavier noise times `gain`. Each layer draws its own, and
+none is trained.
 
 The defaults follow the authors' code, and two options follow the paper where it differs:
 
@@ -21,6 +22,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_research.core import (
+    QKV,
     Context,
     Count,
     Dims,
@@ -34,7 +36,7 @@ from pe_research.core import (
     Size,
     UsageError,
 )
-from pe_research.encodings.sequence.rope import require_pairs, turn
+from pe_research.encodings.sequence.rope import require_pairs, rotate_pairs
 
 
 def series(
@@ -47,7 +49,7 @@ def series(
 
 @dataclasses.dataclass(frozen=True)
 class Fope(Encoding):
-    """RoPE with a Fourier series for each pair, and without frequencies too slow to train."""
+    """RoPE with a Fourier series for each pair, and without the undertrained low frequencies."""
 
     name = "fope"
     paper = "Hua et al. 2024, arXiv 2412.17739"
@@ -76,8 +78,8 @@ class Fope(Encoding):
         dims, mixed = setup.dims, self.mixed_pairs(setup.dims)
         if not mixed:
             raise UsageError(
-                "fope would turn no pair. It needs a training length of 7 or more and a head width "
-                f"of 4 or more, and has {self.train_length or dims.train_tokens} and "
+                "fope would rotate no pair. It needs a training length of 7 or more and a head "
+                f"width of 4 or more, and has {self.train_length or dims.train_tokens} and "
                 f"{dims.head_width}. Set its train_length, or widen the heads."
             )
         if self.all_pairs and mixed <= dims.head_width // 4:
@@ -95,11 +97,13 @@ class Fope(Encoding):
         sin, cos = spread * jax.random.normal(key, (2, dims.heads, count, mixed)) + own
         return {"sin_coef": sin, "cos_coef": cos}
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         fixed, pairs = jax.lax.stop_gradient(params), ctx.dims.head_width // 2
         angle = ctx.keys.pos[:, :1] * self.frequencies(ctx.dims)
         cos = series(jnp.cos(angle), fixed["cos_coef"], pairs, 1)
         sin = series(jnp.sin(angle), fixed["sin_coef"], pairs, 1 if self.idle == "doubled" else 0)
-        return turn(q, ctx.select(cos), ctx.select(sin), "half"), turn(k, cos, sin, "half"), v
+        return (
+            rotate_pairs(q, ctx.select(cos), ctx.select(sin), "half"),
+            rotate_pairs(k, cos, sin, "half"),
+            v,
+        )

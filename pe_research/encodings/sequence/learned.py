@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_research.core import Context, Dims, Encoding, NonNegative, Params, Setup, Size, UsageError
+from pe_research.encodings.refusals import require_table
 
 
 def look_up(table: Float[Array, "L D"], pos: Float[Array, "T"]) -> Float[Array, "T D"]:
@@ -46,17 +47,12 @@ class Learned(Encoding):
     beyond: Literal["untrained", "clamp", "interpolate"] = "untrained"
 
     def check(self, setup: Setup) -> None:
-        setup.require_whole_numbers(self.name)
-        if self.beyond != "untrained":
-            if "max_position" in self.changed() or not setup.in_order:
-                raise UsageError(
-                    f"learned(beyond={self.beyond!r}) has a row for each token of the training "
-                    "length, so it takes neither max_position nor a position scheme. Remove one."
-                )
-        elif setup.span > self.max_position:
+        if self.beyond == "untrained":
+            require_table(self, "max_position", setup)
+        elif "max_position" in self.changed() or not setup.in_order:
             raise UsageError(
-                f"learned has a table of {self.max_position} positions but would be shown "
-                f"{setup.span}. Write learned(max_position={setup.span}), or show it fewer."
+                f"learned(beyond={self.beyond!r}) has a row for each token of the training "
+                "length, so it takes neither max_position nor a position scheme. Remove one."
             )
 
     def init(self, key: PRNGKeyArray, dims: Dims) -> Params:

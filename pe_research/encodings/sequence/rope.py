@@ -1,11 +1,11 @@
-"""Rotary embedding: channel pair m of q and k at position t turns by t * base^(-2m/R).
+"""Rotary embedding: channel pair m of q and k at position t rotates by t * base^(-2m/R).
 
 R is `rotary_width`, the whole head by default; later channels pass through. `interleaved` pairs
 channels (2m, 2m+1), as the paper and the randomized-encodings study do; `half` pairs (m, m+R/2),
 as Llama does.
 
-On a grid, the first half of the pairs turn with the row and the rest with the column, each half as
-a RoPE of width R/2. A class token is not turned. That extension is ours: `rope_axial` is the
+On a grid, the first half of the pairs rotate with the row and the rest with the column, each half
+as a RoPE of width R/2. A class token is not rotated. That extension is ours: `rope_axial` is the
 published one, with the column first and a base that suits small grids.
 """
 
@@ -17,6 +17,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pe_research.core import (
+    QKV,
     Context,
     Count,
     Encoding,
@@ -31,14 +32,14 @@ from pe_research.core import (
 Layout = Literal["interleaved", "half"]
 
 
-def spectrum(width: int, base: float) -> Float[np.ndarray, "M"]:
-    """The frequency of each of the M = width/2 pairs, in radians a position."""
+def rope_frequencies(width: int, base: float) -> Float[np.ndarray, "M"]:
+    """The frequency of each of the M = width/2 pairs, in radians per position."""
     return base ** (-np.arange(0, width, 2) / width)
 
 
 def angles(pos: Float[Array, "T"], width: int, base: float = 10_000.0) -> Float[Array, "T 1 M"]:
     """The float32 angle of each of the M = width/2 pairs, the same for all heads."""
-    return pos.astype(jnp.float32)[:, None, None] * spectrum(width, base).astype(np.float32)
+    return pos.astype(jnp.float32)[:, None, None] * rope_frequencies(width, base).astype(np.float32)
 
 
 def axial_angles(pos: Float[Array, "T A"], width: int, base: float) -> Float[Array, "T 1 M"]:
@@ -46,7 +47,7 @@ def axial_angles(pos: Float[Array, "T A"], width: int, base: float) -> Float[Arr
     return jnp.concatenate([angles(axis, width // len(pos.T), base) for axis in pos.T], axis=-1)
 
 
-def turn(
+def rotate_pairs(
     x: Float[Array, "T H Dh"],
     cos: Float[Array, "T #H M"],
     sin: Float[Array, "T #H M"],
@@ -56,31 +57,40 @@ def turn(
     pairs = cos.shape[-1]
     axis, shape = (-1, (pairs, 2)) if layout == "interleaved" else (-2, (2, pairs))
     a, b = jnp.unstack(x[..., : 2 * pairs].reshape(*x.shape[:-1], *shape), axis=axis)
-    turned = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(*x.shape[:-1], -1)
-    return jnp.concatenate([turned.astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
+    rotated = jnp.stack([a * cos - b * sin, a * sin + b * cos], axis).reshape(*x.shape[:-1], -1)
+    return jnp.concatenate([rotated.astype(x.dtype), x[..., 2 * pairs :]], axis=-1)
 
 
-def require_pairs_by_axis(name: str, width: int, setup: Setup) -> None:
-    if setup.grid and width % (2 * setup.dims.axes):
+def rotate_qk(
+    q: Queries,
+    k: Keys,
+    angle: Float[Array, "K #H M"],
+    ctx: Context,
+    layout: Layout = "interleaved",
+    amplitude: float | Float[Array, "M"] = 1.0,
+) -> tuple[Queries, Keys]:
+    """Rotates queries and keys by their tokens' angles, and scales the rotated channels."""
+    cos, sin = amplitude * jnp.cos(angle), amplitude * jnp.sin(angle)
+    return rotate_pairs(q, ctx.select(cos), ctx.select(sin), layout), rotate_pairs(
+        k, cos, sin, layout
+    )
+
+
+def require_pairs(name: str, setup: Setup, rotary_width: int | None = None) -> None:
+    """Refuses a width that does not give each axis the same number of channel pairs."""
+    head_width, multiple = setup.dims.head_width, 2 * setup.dims.axes
+    width = rotary_width or head_width
+    if width % multiple or width > head_width:
         raise UsageError(
-            f"{name} gives each axis as many pairs of channels, so it turns a multiple of "
-            f"{2 * setup.dims.axes} in a head, not {width}. Change model.width or model.heads"
-            + (", or rotary_width." if width != setup.dims.head_width else ".")
-        )
-
-
-def require_pairs(name: str, setup: Setup) -> None:
-    require_pairs_by_axis(name, setup.dims.head_width, setup)
-    if setup.dims.head_width % 2:
-        raise UsageError(
-            f"{name} turns pairs of channels, so it needs an even head width, not "
-            f"{setup.dims.head_width}. Change model.width or model.heads."
+            f"{name} rotates pairs of channels, so it cannot rotate {width} in a head of width "
+            f"{head_width}: it needs a multiple of {multiple} that fits. Change "
+            f"{'rotary_width' if rotary_width else 'model.width or model.heads'}."
         )
 
 
 @dataclasses.dataclass(frozen=True)
 class Rope(Encoding):
-    """Turns queries and keys by an angle proportional to their position."""
+    """Rotates queries and keys by an angle proportional to their position."""
 
     name = "rope"
     paper = "Su et al. 2021, arXiv 2104.09864"
@@ -97,20 +107,11 @@ class Rope(Encoding):
         self, x: Float[Array, "T H Dh"], pos: Float[Array, "T *A"]
     ) -> Float[Array, "T H Dh"]:
         angle = axial_angles(pos.reshape(len(pos), -1), self.rotary_width or x.shape[-1], self.base)
-        return turn(x, jnp.cos(angle), jnp.sin(angle), self.layout)
+        return rotate_pairs(x, jnp.cos(angle), jnp.sin(angle), self.layout)
 
     def check(self, setup: Setup) -> None:
-        head_width = setup.dims.head_width
-        width = self.rotary_width or head_width
-        require_pairs_by_axis(self.name, width, setup)
-        if width % 2 or width > head_width:
-            raise UsageError(
-                f"rope turns pairs of channels, so it cannot turn {width} in a head of width "
-                f"{head_width}. Change model.width, model.heads or rope's rotary_width."
-            )
+        require_pairs(self.name, setup, self.rotary_width)
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         pos = ctx.keys.pos if ctx.dims.axes > 1 else ctx.keys.pos[:, 0]
         return self.rotate(q, ctx.select(pos)), self.rotate(k, pos), v

@@ -1,7 +1,7 @@
 """Sinusoids added to the input: sin and cos of t * base^(-2m/D), for m below D/2.
 
 `concat` puts all sines before all cosines, as the randomized-encodings study does. `interleaved`
-alternates them, as the paper does. `concat_endpoint` is fairseq's table, whose slowest frequency
+alternates them, as the paper does. `concat_endpoint` is fairseq's table, whose lowest frequency
 is exactly 1/base.
 
 On a grid, a table of width D/2 for the row comes before one for the column, and a class token gets

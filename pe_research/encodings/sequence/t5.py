@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core import (
+    QKV,
     Context,
     Count,
     Dims,
@@ -78,9 +79,7 @@ class T5(Encoding):
     def init(self, key: PRNGKeyArray, dims: Dims) -> Params:
         return {"table": jax.random.normal(key, (self.buckets, dims.heads)) / math.sqrt(dims.width)}
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         return (q * math.sqrt(ctx.dims.head_width) if self.unscaled else q), k, v
 
     def bias(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:

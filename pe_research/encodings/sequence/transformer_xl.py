@@ -73,8 +73,8 @@ class TransformerXL(Encoding):
 
     def bias(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
         is_plain = not (ctx.has_own_distances or self.max_distance or (self.dropout and ctx.train))
-        way = self._by_angle_sum if is_plain and len(k) > _LONG else self._by_pair
-        by_position = way(params["projection"], q + params["w"], ctx)
+        compute = self._by_angle_sum if is_plain and len(k) > _LONG else self._by_pair
+        by_position = compute(params["projection"], q + params["w"], ctx)
         by_content = jnp.einsum("hd,khd->hk", params["u"], k)[:, None]
         return (by_position + by_content) / math.sqrt(ctx.dims.head_width)
 
@@ -83,8 +83,8 @@ class TransformerXL(Encoding):
         table = sinusoid(ctx.keys.pos[:, 0], len(projection), self.base)
         sin, cos = jnp.split(ctx.select(table)[:, None], 2, axis=-1)
         a, b = jnp.split(jnp.einsum("qhd,ehd->qhe", q, projection), 2, axis=-1)
-        turned = jnp.concatenate([b * sin - a * cos, a * sin + b * cos], axis=-1)
-        return turned.swapaxes(0, 1) @ table.T
+        rotated = jnp.concatenate([b * sin - a * cos, a * sin + b * cos], axis=-1)
+        return rotated.swapaxes(0, 1) @ table.T
 
     def _by_pair(self, projection: Float[Array, "D H Dh"], q: Queries, ctx: Context) -> Scores:
         distance = ctx.distance[..., 0]

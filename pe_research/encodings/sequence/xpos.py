@@ -15,8 +15,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from pe_research.core import Context, Encoding, Keys, Params, Positive, Queries, Setup, UsageError
-from pe_research.encodings.sequence.rope import angles, require_pairs, turn
+from pe_research.core import (
+    QKV,
+    Context,
+    Encoding,
+    Keys,
+    Params,
+    Positive,
+    Queries,
+    Setup,
+    UsageError,
+)
+from pe_research.encodings.sequence.rope import angles, require_pairs, rotate_pairs
 
 # float32 ends at e^88. The rest is room for q, k and their gradients.
 _LARGEST_EXPONENT = 60
@@ -29,7 +39,7 @@ def log_ratios(head_width: int, gamma: float) -> Float[np.ndarray, "M"]:
 
 @dataclasses.dataclass(frozen=True)
 class XPos(Encoding):
-    """RoPE in which the faster pairs fade with distance."""
+    """RoPE with an exponential decay over distance, strongest at the high frequencies."""
 
     name = "xpos"
     paper = "Sun et al. 2022, arXiv 2212.10554"
@@ -60,15 +70,13 @@ class XPos(Encoding):
         block = ctx.keys.index // math.ceil(ctx.dims.train_tokens / 2)
         return visible & (ctx.select(block)[:, None] - block <= 1)
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         pos, width = ctx.keys.pos[:, 0], ctx.dims.head_width
         rates = (log_ratios(width, self.gamma) / self.scale_base).astype(np.float32)
         angle, exponent = angles(pos, width, self.base), pos[:, None, None] * rates
         cos, sin, down, up = jnp.cos(angle), jnp.sin(angle), jnp.exp(exponent), jnp.exp(-exponent)
         return (
-            turn(q, ctx.select(cos * down), ctx.select(sin * down)),
-            turn(k, cos * up, sin * up),
+            rotate_pairs(q, ctx.select(cos * down), ctx.select(sin * down)),
+            rotate_pairs(k, cos * up, sin * up),
             v,
         )

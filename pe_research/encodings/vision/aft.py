@@ -19,6 +19,7 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from pe_research.core import (
+    QKV,
     Context,
     Dims,
     Encoding,
@@ -34,8 +35,9 @@ from pe_research.core import (
 from pe_research.encodings.refusals import (
     refuse_options,
     refuse_partners,
+    require_grid_positions,
+    require_table,
     require_training_grid,
-    require_true_places,
 )
 
 # The ratio's gradient squares exp(k), and that must fit in float32.
@@ -66,16 +68,10 @@ class Aft(Encoding):
             return
         if setup.grid:
             refuse_options(self, ("max_position", "window"), "on a grid")
-            require_true_places(self.name, setup)
+            require_grid_positions(self.name, setup)
             require_training_grid(self.name, setup, "write aft(window=0)")
             return
-        setup.require_whole_numbers(self.name)
-        if setup.span > self.max_position:
-            raise UsageError(
-                f"aft has a table of {self.max_position} by {self.max_position} positions but "
-                f"would be shown {setup.span}. Write aft(max_position={setup.span}), or show it "
-                "fewer."
-            )
+        require_table(self, "max_position", setup)
 
     def init_layer(self, key: PRNGKeyArray, dims: Dims) -> Params:
         if self.window == 0:
@@ -83,9 +79,7 @@ class Aft(Encoding):
         size = dims.train_tokens if dims.train_grid else self.max_position
         return {"w": jax.random.normal(key, (size, size)) / math.sqrt(size)}
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         gain = jnp.exp(jnp.clip(k.astype(jnp.float32), -_LARGEST_KEY, _LARGEST_KEY))
         return q, k, jnp.concatenate([gain * v, gain], axis=-1).astype(v.dtype)
 

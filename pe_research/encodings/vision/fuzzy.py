@@ -1,6 +1,6 @@
 """Fuzzy positions (ViTAR): in training, x[r, c] + a learned table read at (r + s1, c + s2).
 
-s1 and s2 are uniform within half a patch of 0. Tests read the table at exact places, resized to
+s1 and s2 are uniform within half a patch of 0. Tests read the table at exact positions, resized to
 their grid. Our choices: each patch of each image draws its own offsets; reading is bilinear, with
 the border repeated; the table starts as in `learned_2d`; and a class token gets nothing.
 
@@ -20,14 +20,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pe_research.core import Context, Dims, Encoding, NonNegative, Params, Setup, UsageError, derive
 from pe_research.core.resolution import Resolution, shape_of
 from pe_research.encodings.positions.scheme import is_drawing
-from pe_research.encodings.refusals import require_true_places
+from pe_research.encodings.refusals import require_grid_positions
 from pe_research.encodings.vision.resizing import resized_at
 from pe_research.encodings.vision.token_merger import init_merger, merge
 
 
 @dataclasses.dataclass(frozen=True)
 class Fuzzy(Encoding):
-    """A learned table, read at randomly displaced places in training and added to the input."""
+    """A learned table, read at randomly jittered positions in training and added to the input."""
 
     name = "fuzzy"
     paper = "Fan et al. 2024, arXiv 2403.18361"
@@ -47,7 +47,7 @@ class Fuzzy(Encoding):
         return bool(self.merge_to) if hook == "regrid" else super().overrides(hook)
 
     def check(self, setup: Setup) -> None:
-        require_true_places(self.name, setup)
+        require_grid_positions(self.name, setup)
         if not self.merge_to:
             return
         if self.merged(setup.dims.train_grid) == setup.dims.train_grid:

@@ -1,6 +1,6 @@
 """Learnable Fourier features: x + GELU(f W1 + b1) W2 + b2, with f = [cos(p W), sin(p W)] / sqrt(F).
 
-F is `features`. The axes of the position p are split into `groups`, which share the weights and
+F is `features`. The axes of the position p are split into `groups`, which share the parameters and
 each fill their part of the width. A sequence has one axis, and so one group.
 
 W starts with a standard deviation of 1/gamma, so that f(p).f(p') approximates a Gaussian of width

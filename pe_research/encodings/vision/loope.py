@@ -1,4 +1,4 @@
-"""LOOPE: x + [sin(X w), cos(X w)], where X = XG + XC is a patch's place in a learned order.
+"""LOOPE: x + [sin(X w), cos(X w)], where X = XG + XC is a patch's position in a learned order.
 
 XG is the step at which the generalized Hilbert curve visits the patch. XC, from -1 to 1, depends on
 the image: 32 features for each patch, 5 by 5 convolutions down to 16, 8, 4 and 1 channels, a norm,
@@ -57,7 +57,7 @@ def context_offsets(
 
 @dataclasses.dataclass(frozen=True)
 class Loope(Encoding):
-    """Sinusoids of a patch's place on a Hilbert curve, adjusted by the image's content."""
+    """Sinusoids of a patch's position on a Hilbert curve, adjusted by the image's content."""
 
     name = "loope"
     paper = "Chowdhury et al. 2025, arXiv 2504.14386"

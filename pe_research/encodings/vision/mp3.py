@@ -6,8 +6,8 @@ mean cross-entropy of its own index among the N. Afterwards, and in every test, 
 alone it leaves a model with no encoding, and `mp3+learned_2d` fine-tunes with that one.
 
 While pretraining, partners are shown every patch at (0, 0), so a table adds one vector to all.
-Those that find a patch's place in another way, as convolutions do, are refused. A partner of your
-own must take places only from `pos` and `distance`.
+Those that find a patch's position in another way, as convolutions do, are refused. A partner of
+your own must take positions only from `pos` and `distance`.
 
 `steps` count towards train.steps. The logged loss is then that of the positions, and the accuracy
 that of a classifier yet to be trained. Our choices: one optimizer and one schedule run through both
@@ -64,7 +64,7 @@ class Mp3(Encoding):
                 f"mp3(mask_ratio={self.mask_ratio}) would hide none of {patches} patches. Raise "
                 "it, or write 0."
             )
-        for partner in filter(_leaks, setup.partners):
+        if partner := next(filter(_leaks, setup.partners), None):
             raise UsageError(
                 f"{partner.spec} would tell the model the positions that mp3 has it predict. Use "
                 "a partner that mp3 can hide them from, such as learned_2d or rope."
@@ -92,8 +92,8 @@ class Mp3(Encoding):
         self, params: Params, loss: Float[Array, ""], final: Float[Array, "K D"], ctx: Context
     ) -> Float[Array, ""]:
         logits = final[int(ctx.dims.class_token) :] @ params["head"] + params["bias"]
-        misplacing = -jnp.trace(jax.nn.log_softmax(logits)) / len(logits)
-        return jnp.where(self._is_pretraining(ctx), misplacing, loss)
+        position_loss = -jnp.trace(jax.nn.log_softmax(logits)) / len(logits)
+        return jnp.where(self._is_pretraining(ctx), position_loss, loss)
 
     def _is_pretraining(self, ctx: Context) -> Bool[Array, ""]:
         return jnp.less(ctx.step, self.steps) & ctx.train

@@ -8,7 +8,7 @@ the paper treats images only.
 `dilations` makes it a stack of such convolutions, one for each entry, whose taps are that far
 apart: `peg(dilations=[1, 2])` sees 7 by 7 patches. The idea is from XYLayoutLM (Gu et al. 2022,
 arXiv 2203.06947), of which only the abstract was available. So this is not that paper's formula:
-the stack, its place in the model and the lack of an activation within it are our choices.
+the stack, where it sits in the model and the lack of an activation within it are our choices.
 """
 
 import dataclasses

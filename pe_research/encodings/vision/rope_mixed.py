@@ -1,6 +1,6 @@
-"""Mixed RoPE: channel pair m of head h turns by r f[0, h, m] + c f[1, h, m], with f learned.
+"""Mixed RoPE: channel pair m of head h rotates by r f[0, h, m] + c f[1, h, m], with f learned.
 
-Each layer has its own f. A head starts as `rope_axial` with its two axes turned by a random angle.
+Each layer has its own f. A head starts as `rope_axial` with its two axes rotated by a random angle.
 The authors' default base is 10 here and 100 there, so give both one base to compare only the
 mixing. Other grids and the class token are treated as in `rope_axial`.
 """
@@ -11,18 +11,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pe_research.core import Context, Dims, Encoding, Keys, Params, Positive, Queries, Setup
+from pe_research.core import QKV, Context, Dims, Encoding, Keys, Params, Positive, Queries, Setup
+from pe_research.encodings.sequence.rope import rotate_qk
 from pe_research.encodings.vision.rope_axial import (
     column_first_angles,
     require_pairs_per_axis,
-    turn_both,
 )
 
 
 def tilted_frequencies(
     tilt: Float[Array, "H"], head_width: int, base: float
 ) -> Float[Array, "2 H M"]:
-    """The angles of one step down and of one step right, with each head's axes turned by `tilt`."""
+    """The angles of one step down and one step right, with each head's axes rotated by `tilt`."""
     down, right = column_first_angles(jnp.eye(2), head_width, base)
     cos, sin = jnp.cos(tilt)[:, None], jnp.sin(tilt)[:, None]
     return jnp.stack([down * cos + right * sin, right * cos - down * sin])
@@ -30,7 +30,7 @@ def tilted_frequencies(
 
 @dataclasses.dataclass(frozen=True)
 class RopeMixed(Encoding):
-    """Turns queries and keys along learned directions of the image."""
+    """Rotates queries and keys along learned directions of the image."""
 
     name = "rope_mixed"
     paper = "Heo et al. 2024, arXiv 2403.13298"
@@ -49,8 +49,6 @@ class RopeMixed(Encoding):
         tilt = jax.random.uniform(key, (dims.heads,), maxval=2 * jnp.pi)
         return {"frequencies": tilted_frequencies(tilt, dims.head_width, self.base)}
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         angle = jnp.einsum("ka,ahm->khm", ctx.keys.pos, params["frequencies"], precision="highest")
-        return *turn_both(q, k, angle, ctx), v
+        return *rotate_qk(q, k, angle, ctx), v

@@ -13,11 +13,11 @@ import dataclasses
 
 import numpy as np
 
-from pe_research.core import Context, Encoding, Keys, Params, Positive, Queries, Setup
+from pe_research.core import QKV, Context, Encoding, Keys, Params, Positive, Queries, Setup
+from pe_research.encodings.sequence.rope import rotate_qk
 from pe_research.encodings.vision.rope_axial import (
     column_first_angles,
     require_pairs_per_axis,
-    turn_both,
 )
 
 
@@ -42,9 +42,7 @@ class RopeNormalized(Encoding):
     def check(self, setup: Setup) -> None:
         require_pairs_per_axis(self, setup)
 
-    def qkv(
-        self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
-    ) -> tuple[Queries, Keys, Keys]:
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
         stretch = (self.span or _steps(ctx.dims.train_grid)) / _steps(ctx.grid)
         angle = column_first_angles(ctx.keys.pos * stretch, ctx.dims.head_width, self.base)
-        return *turn_both(q, k, angle, ctx), v
+        return *rotate_qk(q, k, angle, ctx), v

@@ -1,6 +1,6 @@
 """Swin's relative bias: bias[h, i, j] = table[dr + R-1, dc + C-1, h], with a table for each layer.
 
-(dr, dc) is the query's place minus the key's, and R by C is the training grid. Only the bias is
+(dr, dc) is the query's position minus the key's, and R by C is the training grid. Only the bias is
 taken from Swin: attention covers the whole grid, as one window that never shifts.
 
 On another grid the table is resized to hold its offsets, as Swin does with `bicubic` when its
@@ -30,8 +30,8 @@ def _offsets(grid: tuple[int, ...] | None) -> tuple[int, ...]:
 def entry_of(distance: Float[Array, "Q K 2"], offsets: tuple[int, ...]) -> Int[Array, "Q K"]:
     """The row-major entry of a table of the shape `offsets`, whose centre is no distance."""
     reach = np.array(offsets) // 2
-    place = jnp.clip(distance, -reach, reach).astype(int) + reach
-    return place[..., 0] * offsets[1] + place[..., 1]
+    position = jnp.clip(distance, -reach, reach).astype(int) + reach
+    return position[..., 0] * offsets[1] + position[..., 1]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """ViTAR's adaptive token merger, which takes any larger grid down to a target with one block.
 
-A pass turns a side of n into max(ceil(n/2), target), so that a cell holds 1, 2 or 4 tokens. With m
+A pass reduces a side of n to max(ceil(n/2), target), so that a cell holds 1, 2 or 4 tokens. With m
 their mean, the cell becomes y = m + Attention(m; its tokens), and then y + MLP(y). Passes share
-their weights, and repeat until the target is reached.
+their parameters, and repeat until the target is reached.
 
 Our choices: cells of one token are spread evenly among those of two; each sublayer reads through a
 norm without parameters; the MLP is 4D wide, with GELU; a side below the target stays as it is; and

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from checkers import CHECKERS, checker, context, method
-from pe_research.encodings.extension.gali import crowding
+from pe_research.encodings.extension.gali import interpolated_prefix
 from pe_research.encodings.extension.ms_poe import head_order
 from pe_research.encodings.extension.scales import log_length_scale
 
@@ -74,7 +74,7 @@ def near_and_far(encoding, s, a):
     q, k, extension = np.asarray(a["q"])[:, None], np.asarray(a["k"])[:, None], encoding.parts[-1]
     ctx = decoder_context(s, k)
     near, (far_query, far_key) = jax.device_get(
-        jax.jit(lambda: (ctx.distance[..., 0], extension.far_places(ctx)))()
+        jax.jit(lambda: (ctx.distance[..., 0], extension.remapped(ctx)))()
     )
     distance = np.where(near < extension.near(ctx.dims), near, far_query - far_key.T)
     return {
@@ -107,9 +107,9 @@ def gali(s, a):
     q, k = np.asarray(a["q"])[:, None], np.asarray(a["k"])[:, None]
     ctx, index = decoder_context(s, k, len(q)), np.arange(length)
     end = max(length, trained)
-    group, crowded = map(int, crowding(end, trained, s["window"]))
+    group, prefix = map(int, interpolated_prefix(end, trained, s["window"]))
     return {
-        "ids": np.where(index < crowded, index / group, index - end + trained),
+        "ids": np.where(index < prefix, index / group, index - end + trained),
         "logits": np.where(past(q, k), logits(encoding, q, k, ctx)[0], np.nan),
     }
 

@@ -2,14 +2,14 @@ import numpy as np
 from segments import mixed_context
 
 from checkers import checker, method
-from pe_research.encodings.multimodal.segments import Places
+from pe_research.encodings.multimodal.segments import Clips
 
 
 def turned(name, a, **options):
     q = a["q"].swapaxes(0, 1)
     encoding, ctx = method(name, **options), mixed_context(a["segments"], *q.shape[1:])
     return {
-        "position_ids": encoding.ids(Places.of(ctx), ctx).T,
+        "position_ids": encoding.ids(Clips.of(ctx), ctx).T,
         "q_rot": encoding.qkv({}, q, q, q, ctx)[0].swapaxes(0, 1),
     }
 
@@ -42,7 +42,7 @@ def hope(s, a):
 @checker
 def vrope(s, a):
     encoding, ctx = method("vrope"), mixed_context(a["segments"], 1, 2 * s["num_pairs"])
-    angles = encoding.angles(encoding.ids(Places.of(ctx), ctx), ctx.dims)
+    angles = encoding.angles(encoding.ids(Clips.of(ctx), ctx), ctx.dims)
     return {"position_ids": (angles / encoding.angles(np.ones((1, 4)), ctx.dims))[:, 0]}
 
 
