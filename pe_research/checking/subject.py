@@ -159,7 +159,7 @@ class Subject:
         return np.asarray(self.dense(self.weights, self.example))
 
     def dense(self, weights: Weights, example: Example) -> Float[Array, "R classes"]:
-        return self.rotated_by(weights, example, np.ones(self.model.dims.axes), 0.0)
+        return self.moved(weights, example, np.ones(self.model.dims.axes), 0.0)
 
     def tokens(self, example: Example) -> int:
         if example.patches is None:
