@@ -76,6 +76,10 @@ class TextTask(Task):
     def answer_length(self, n: Length) -> Length:
         return n
 
+    def sentence_ends(self, tokens: Int[Array, "T"]) -> Bool[Array, "T"]:
+        """Which tokens end a sentence, given those before them."""
+        return jnp.asarray(np.append(self.ends_sentence, False))[tokens]
+
     def tags_of(self, tokens: Int[Array, "T"]) -> dict[str, Int[Array, "T"]]:
         """Tags for a start marker and a window. A slot's depend on no later token.
 
@@ -83,7 +87,7 @@ class TextTask(Task):
         own id where that ends a sentence.
         """
         opens = (tokens == self.boundary) | (jnp.arange(len(tokens)) == 1)
-        ends = jnp.asarray(np.append(self.ends_sentence, False))[tokens] | (tokens == self.boundary)
+        ends = self.sentence_ends(tokens) | (tokens == self.boundary)
         return {
             "document": jnp.cumsum(opens),
             "separator": jnp.where(ends, tokens, -1),

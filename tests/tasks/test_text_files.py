@@ -1,7 +1,12 @@
 """`text(path=...)`: formats, splits and the cache."""
 
+import bz2
 import concurrent.futures
+import csv
 import gzip
+import io
+import json
+import lzma
 import os
 import shutil
 import subprocess
@@ -9,6 +14,7 @@ import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from corpora import STREAMS, contents, documents, json_lines, prose
 from needs import require
@@ -17,8 +23,9 @@ from pictures import write
 from pe_research.core.caching import cache_folder
 from pe_research.errors import UsageError
 from pe_research.sweep import run_sweep
-from pe_research.tasks.text import reading, splitting
-from pe_research.tasks.text.corpus import Corpus
+from pe_research.tasks import parse_task
+from pe_research.tasks.data import records, text_files
+from pe_research.tasks.text import corpus, splitting
 from pe_research.tasks.text.text import Text
 
 BOOK = f"  {prose(300)}\n\n{prose(300, 1)}"
@@ -26,19 +33,16 @@ MANY = [prose(10, seed) for seed in range(200)]
 LINES = json_lines(MANY)
 
 
-@pytest.fixture
-def text_of(tmp_path, monkeypatch):
-    """A task for new files: {name: contents} is a folder, and a name with contents is a file."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    roots = (tmp_path / str(number) for number in range(99))
+def parquet(texts):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"id": range(len(texts)), "text": texts}), file)
+    return file.getvalue()
 
-    def make(files, data=None, **options):
-        named = files if data is None else {files: data}
-        encoded = {name: d.encode() if isinstance(d, str) else d for name, d in named.items()}
-        root = write(next(roots), encoded)
-        return Text(path=root if data is None else f"{root}/{files}", **options)
 
-    return make
+def table(texts, header=("id", "text", "label"), **dialect):
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows([header, *((n, t, "text") for n, t in enumerate(texts))])
+    return file.getvalue()
 
 
 SAVED = {
@@ -62,7 +66,7 @@ SAVED = {
 @pytest.mark.parametrize(("name", "text"), [("a.txt", f"{BOOK}\n"), ("a.jsonl", LINES)], ids="tj")
 def test_a_file_gives_the_same_tokens_however_it_was_saved(text_of, monkeypatch, saved, name, text):
     clean = contents(text_of(name, text))
-    monkeypatch.setattr(reading, "_PIECE", 3)
+    monkeypatch.setattr(text_files, "_PIECE", 3)
     monkeypatch.setattr(splitting, "_PIECE", 17)
     name += ".gz" if "gzip" in saved else ""
     assert contents(text_of(name, SAVED[saved](text))) == clean
@@ -77,7 +81,7 @@ def test_one_document_is_cut_into_its_start_middle_and_end(text_of):
         assert f"{len(task.tokens(stream)):,} {stream}" in task.note
     assert (task.input_vocab, task.boundary, task.token_bytes.sum()) == (257, 256, 257)
     assert task.decode([*task.encode("é\r\n"), 256, 97]) == "é\n\na"
-    assert "repeats" not in task.note
+    assert task.left_out == 0
 
 
 def test_documents_are_the_same_in_any_container_and_order(text_of):
@@ -104,6 +108,69 @@ def test_documents_are_the_same_in_any_container_and_order(text_of):
         assert contents(task) == clean
 
 
+CELLS = [*MANY, "007", "NA", "1e3", "null", 'a; "b",\tc']
+TABLE = table(CELLS)
+CONTAINERS = {
+    "a.csv": TABLE,
+    "semicolons.CSV": table(CELLS, ("Id", " Text ", "Label"), delimiter=";").encode("utf-8-sig"),
+    "unicode.tsv": table(CELLS, delimiter="\t").encode("utf-16"),
+    "title.csv": f"Text,,\nExported today\n,,\n\n{TABLE},,\n\n",
+    "spaced.csv": "id, text\n" + "".join('0, "{}"\n'.format(c.replace('"', '""')) for c in CELLS),
+    "joined.csv": table(CELLS[:9]) + table(CELLS[9:]),
+    "one column.csv": "text\n" + "".join('"{}"\n'.format(c.replace('"', '""')) for c in CELLS),
+    "a.parquet": parquet([*CELLS, None]),
+    "a.parquet.gz": gzip.compress(parquet(CELLS)),
+    "array.json": json.dumps([{"text": cell} for cell in CELLS], indent=1),
+    "strings.json": json.dumps(CELLS),
+    "a.csv.bz2": bz2.compress(TABLE.encode()),
+    "a.csv.XZ": lzma.compress(TABLE.encode()),
+    "a.jsonl.zst": pyarrow.compress(json_lines(CELLS).encode(), "zstd", asbytes=True),
+}
+
+
+@pytest.mark.parametrize("name", CONTAINERS)
+def test_every_format_gives_the_cells_of_its_field_as_text(text_of, name):
+    task = text_of(name, CONTAINERS[name])
+    assert contents(task) == contents(text_of("a.jsonl", json_lines(CELLS)))
+
+
+def test_a_published_folder_gives_its_data_and_a_workdir_is_never_data(text_of):
+    extras = dict.fromkeys(["CITATION.cff", "README.zh.md", "eval.yaml", "load.py"], "About it.")
+    workdir = {"out/pe_research.json": "{}", "out/config.json": "{}"}
+    task = text_of({"data/train-00000-of-00001.parquet": parquet(MANY)} | extras | workdir)
+    assert contents(task) == contents(text_of("a.jsonl", LINES))
+    assert "Skipped: CITATION.cff, README.zh.md, eval.yaml and 1 more." in task.note
+
+
+def test_a_format_that_is_not_read_is_named(text_of):
+    for name, data in {"a.xlsx": b"PK\3\4\0", "a.pdf": b"%PDF-1.4"}.items():
+        with pytest.raises(UsageError, match=rf"format that is not read \({name[1:]}\).*Parquet"):
+            text_of(name, data).tokens("train")
+
+
+def test_a_record_that_is_too_long_is_refused_by_name(text_of, monkeypatch):
+    monkeypatch.setattr(text_files, "LONGEST_RECORD", 999)
+    monkeypatch.setattr(records, "_LONGEST_ARRAY", 999)
+    with pytest.raises(UsageError, match=r"a.jsonl, line 201, .*limit of 999"):
+        text_of("a.jsonl", LINES + json_lines([BOOK])).tokens("train")
+    with pytest.raises(UsageError, match=r"a.json is a JSON array .*limit of 999"):
+        text_of("a.json", json.dumps(MANY)).tokens("train")
+
+
+@pytest.mark.parametrize("piece", [5, 2**20])
+def test_a_separator_divides_plain_text_and_records(text_of, monkeypatch, piece):
+    clean, end = contents(text_of("a.jsonl", LINES)), "<|endoftext|>"
+    monkeypatch.setattr(text_files, "_PIECE", piece)
+    plain = text_of(
+        "a.txt", "".join(f"{end}\r\n{text}\r\n" for text in MANY), document_separator=end
+    )
+    nested = text_of(
+        "a.jsonl", json_lines([end.join(MANY[:50]), *MANY[50:]]), document_separator=end
+    )
+    assert contents(plain) == contents(nested) == clean
+    assert plain.splits_anew(Text(path=plain.path))
+
+
 def test_no_document_is_in_two_streams_and_each_stream_samples_a_sorted_corpus(text_of):
     texts = [f"{kind} {number:04}" for kind in "ab" for number in range(1000)]
     task = text_of("a.jsonl", json_lines(texts + texts[::2]))
@@ -121,15 +188,14 @@ def test_one_huge_document_among_small_ones_does_not_upset_the_shares(text_of):
         np.testing.assert_allclose(sizes / sizes.sum(), [0.9, 0.05, 0.05], rtol=0.11)
 
 
-def test_text_that_repeats_is_pointed_out(text_of):
-    assert "20 of 20 sampled test passages are also in" in text_of("a.txt", BOOK * 3).note
-
-
 @pytest.mark.parametrize(
     "names",
     [
         ("train/a.txt", "dev/train.txt", "Test/a.txt"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
+        ("TrainSet.txt", "valset.txt", "my-held-out.txt"),
+        ("train_eval/train.txt", "train_eval/EVAL_2.txt", "train_eval/newstest2014.txt"),
+        ("a/training/0.txt", "a/Development/0.txt", "a/evaluation/0.txt"),
         ("x/train-0-of-1.json", "x/validation-0-of-1.json", "x/test-0-of-1.json"),
     ],
 )
@@ -138,6 +204,45 @@ def test_a_folder_that_is_split_keeps_its_splits_and_loses_its_leaks(text_of, na
     task = text_of(dict(zip(names, map(json_lines, parts), strict=True)) | {"LICENSE": "MIT"})
     expected = [MANY[:45], MANY[45:55], MANY[55:70]]
     assert [set(documents(task, stream)) for stream in STREAMS] == list(map(set, expected))
+
+
+def test_a_held_out_file_of_no_stated_use_is_the_test_set(text_of):
+    task = text_of({"train.txt": BOOK, "eval.txt": MANY[5]})
+    assert documents(task, "test") == [MANY[5]]
+
+
+SHELF = [f"book {number}.txt" for number in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("names", "read"),
+    [
+        (["train", "test", "b.txt"], "b.txt as no split; test as test; train as train"),
+        (["corpus.txt", "corpus_dev.txt"], "corpus.txt as no split; corpus_dev.txt as validation"),
+        (["train.txt", "unseen.txt"], "train.txt as train; unseen.txt as no split"),
+        (["val.txt", "test.txt"], "test.txt as test; val.txt as validation"),
+        (["trainval.txt", "test.txt"], "trainval.txt as both train and held out"),
+        (["train/a.txt", "train/holdout/a.txt"], "train/holdout/a.txt as both"),
+        ([*SHELF, "Test set.txt"], "Test set.txt as test; .* and 27 more as no split"),
+        ([*SHELF, "more/books_eval-01.txt"], "books_eval-01.txt as held out"),
+    ],
+)
+def test_names_that_only_partly_make_sense_are_refused(text_of, names, read):
+    with pytest.raises(UsageError, match=f"only partly.*{read}"):
+        text_of(dict(zip(names, MANY, strict=False))).tokens("train")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["contest.txt", "devil.txt", "medieval.txt", "valley.txt"],
+        ["train.py", "eval.py", "tests/test_model.py", "src/dev/notes.c"],
+        [*SHELF, "the_acid_test.txt", "Night Train.txt"],
+    ],
+)
+def test_other_uses_of_those_words_mark_nothing(text_of, names):
+    plain = text_of({str(number): MANY[number] for number in range(len(names))})
+    assert contents(text_of(dict(zip(names, MANY, strict=False)))) == contents(plain)
 
 
 def test_a_missing_split_comes_from_training(text_of):
@@ -161,9 +266,20 @@ def test_a_missing_split_comes_from_training(text_of):
             "Cannot read .*a.gz .*damaged",
         ),
         ({"a.txt": "", "b.txt": "\ufeff\n \n"}, {}, "has no text"),
-        ({"a.parquet": b"PAR1\x15\x04\0"}, {}, r"has no text \(skipped: a.parquet\)"),
+        ({"a.parquet": b"PAR1\x15\x04\0"}, {}, "Cannot read .*a.parquet"),
+        ({"a.xz": lzma.compress(BOOK.encode())[:-20]}, {}, "Cannot read .*a.xz"),
+        ({"a.zip": b"PK\3\4\x14\0\0\0"}, {}, r"has no text \(skipped: a.zip\)"),
+        ({"a.csv": "Title\nid;body\n1;a"}, {}, r"no column 'text'.*\['id', 'body'\]"),
+        ({"a.csv": "text,text\na,b"}, {}, "2 columns called 'text'"),
+        ({"a.csv": 'id,text\n1,"a\nb"\n2,c, d'}, {}, "a.csv, line 4, .*2 cells, and this has 3"),
+        ({"a.csv": 'id,text\n1,a\n2,"b\n3,c'}, {}, "a.csv, line 3, is not a row"),
+        ({"a.parquet": parquet(["a"])}, {"field": "body"}, r"no column 'body'.*\['id', 'text'\]"),
+        ({"a.parquet": parquet(["a"])}, {"field": "id"}, "row 1, has 0 as 'id'"),
+        ({"a.json": '["a"]'}, {"field": "body"}, "item 1, has no 'body'"),
+        ({"a.txt": BOOK}, {"document_separator": "<end>"}, "'<end>' does not occur"),
+        ({"a.txt": BOOK, "pe_research.json": "{}"}, {}, "is a workdir"),
         ({"a.txt": "tiny"}, {}, "too short: it leaves no validation text"),
-        ({"a.json": '[\n{"text": "a"}]'}, {}, "a.json is a JSON array.*jq"),
+        ({"a.json": '[\n{"text": "a"} {}]'}, {}, "a.json is not JSON.*line 2"),
         ({"a.json": '{\n"text": "a"\n}'}, {}, "a.json, line 1, is not JSON"),
         ({"a.jsonl": LINES[:-9]}, {}, "a.jsonl, line 200, is not JSON"),
         ({"a.jsonl": '"a"'}, {}, "line 1, is not an object"),
@@ -173,7 +289,6 @@ def test_a_missing_split_comes_from_training(text_of):
         ({"a.txt": BOOK}, {"field": "body"}, "plain text. Remove it"),
         ({"a.txt": BOOK}, {"test_share": 5}, "test_share must be above 0 and below 0.5"),
         ({"train": BOOK, "test": "a"}, {"test_share": 0.1}, "own test split. Remove test_share"),
-        ({"train": BOOK, "test": "a", "b.txt": "b"}, {}, "looks split, but .*b.txt"),
         ({"train": BOOK, "dev": "a", "test": "a"}, {}, "no validation text that is not also"),
     ],
 )
@@ -234,7 +349,7 @@ def test_a_damaged_cache_is_made_again(text_of, name):
 def test_what_a_kill_leaves_is_not_used(text_of, monkeypatch):
     expected, task = contents(text_of("a.txt", BOOK)), text_of("a.txt", BOOK)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Corpus, "_leaks", lambda *_: 1 / 0)
+        patch.setattr(corpus, "_seal", lambda *_: 1 / 0)
         patch.setattr(shutil, "rmtree", lambda *_, **__: None)
         task.tokens("train")
     assert list(cache_folder("text").glob("*.partial/train"))
@@ -250,9 +365,12 @@ def test_a_cache_that_cannot_be_written_is_explained(text_of, monkeypatch):
 
 def test_a_file_of_one_long_line_is_never_held_in_memory(text_of, monkeypatch):
     text_of("warm.txt", BOOK).tokens("train")
-    task = text_of("a.txt.gz", gzip.compress(b"word " * 800_000))
-    for name in ("reading._PIECE", "splitting._PIECE", "corpus._BLOCK"):
-        monkeypatch.setattr(f"pe_research.tasks.text.{name}", 2**14)
+    letters = np.random.default_rng(0).integers(97, 123, (800_000, 5), np.uint8)
+    letters[:, -1] = ord(" ")
+    task = text_of("a.txt.gz", gzip.compress(letters.tobytes(), 1))
+    for name in ("data.text_files._PIECE", "text.splitting._PIECE", "text.corpus._BLOCK"):
+        monkeypatch.setattr(f"pe_research.tasks.{name}", 2**11)
+    monkeypatch.setattr("pe_research.tasks.text.leaks._CHUNK", 2**11)
     tracemalloc.start()
     try:
         total, peak = sum(len(task.tokens(s)) for s in STREAMS), tracemalloc.get_traced_memory()[1]
@@ -273,6 +391,8 @@ def test_a_tiny_decoder_beats_a_bigram_model_on_the_bible(tmp_path):
         "train": {"steps": 300, "batch_size": 16, "max_length": 32, "learning_rate": 0.01},
         "eval": {"lengths": [32], "tokens": 100_000},
     }
+    # Its quotations are no leaks, so workdirs that hold this go on.
+    assert parse_task(spec).fingerprint == "1c46fa5c4846c5e8"
     curves = run_sweep(config, tmp_path / "out", workers=1).curves
     scores = curves.query("split == 'test' and axis == 'length'").set_index("metric").value
     bigram = scores["bigram_bits_per_byte"]

@@ -8,6 +8,8 @@ import sys
 import threading
 from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import tokenizers
 from corpora import (
@@ -31,6 +33,8 @@ from pe_research.tasks.text.text import Text
 
 PLAY = prose(400)
 MANY = [prose(10, seed) for seed in range(100)]
+WHOLE_MARKS = BPE | {"model": bpe(BPE["model"]["vocab"], [["ã", "Ģ"], ["ãĢ", "Ĥ"], ["Ø", "Ł"]])}
+WHOLE_MARKS["added_tokens"] = []
 PUBLISHED = TinyShakespeare.url, TinyShakespeare.stamp
 
 
@@ -141,6 +145,27 @@ def test_a_tokenizer_is_scored_on_the_same_text_and_bytes(corpus, tmp_path, part
         assert task.boundary - 2 not in tokens and task.boundary - 1 in tokens
     ends = {task.decode([token]) for token in task.ends_sentence.nonzero()[0]}
     assert ends - {"t."} == set(".!?\n")
+
+
+SENTENCES = [
+    *["天下太平。", "あります\uff1f", "यह घर है।", "هل هذا بيت؟", "یہ گھر ہے\u06d4"],
+    *["տուն է\u0589", "ቤት ነው።", "It is.", "Ɖあもᤤ!"],  # The last has bytes of the others' marks.
+]
+
+
+@pytest.mark.parametrize("parts", [None, BPE, SENTENCEPIECE, WHOLE_MARKS])
+def test_sentences_end_in_any_script(tmp_path, parts):
+    task = Text(tokenizer=saved(tmp_path, parts) if parts else "")
+    tokens = task.encode("".join(SENTENCES))
+    tags = task.tags_of(jnp.array([task.input_vocab, *tokens]))["separator"][1:]
+    ends = np.flatnonzero(np.asarray(tags) == tokens) + 1
+    assert [task.decode(part) for part in np.split(tokens, ends)[:-1]] == SENTENCES
+
+
+def test_the_fingerprint_tells_where_sentence_ends_are_tagged(text_of):
+    # Without its tags, this corpus had the fingerprint c0b473c1e5623319.
+    task = text_of("a.jsonl", json_lines(f"第{n}。" for n in range(99)))
+    assert task.fingerprint == "fd2132e9596a8233"
 
 
 def test_pieces_and_a_tokenizers_own_settings_change_no_token(server, tmp_path, monkeypatch):

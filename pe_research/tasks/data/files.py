@@ -7,6 +7,7 @@ from pathlib import Path
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 
+WORKDIR_MARKER = "pe_research.json"
 _LITTER = {
     *["__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information"],
     *["Thumbs.db", "desktop.ini"],
@@ -19,10 +20,14 @@ def expanded(path: str) -> Path:
 
 
 def visible(folder: Path) -> list[Path]:
+    """What a folder holds, but for hidden files, litter and workdirs."""
     try:
-        return sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in _LITTER)
+        paths = sorted(p for p in folder.iterdir() if p.name[0] != "." and p.name not in _LITTER)
+        if folder / WORKDIR_MARKER in paths:
+            raise UsageError(f"{folder} is a workdir. Keep the data in another folder.")
+        return [path for path in paths if not (path / WORKDIR_MARKER).exists()]
     except OSError as error:
-        raise UsageError(f"Cannot list {folder} ({error.strerror}). Mend or remove it.") from None
+        raise UsageError(f"Cannot list {error.filename} ({error.strerror}).") from None
 
 
 def below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

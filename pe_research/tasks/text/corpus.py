@@ -1,31 +1,41 @@
 """A corpus as three files of tokens, written once and then mapped into memory."""
 
 import hashlib
+import itertools
 import json
-import mmap
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pe_research.core.caching import cache_folder, digest
 from pe_research.errors import UsageError
 from pe_research.tasks.data.preparing import fill_once
+from pe_research.tasks.data.split_names import some
 from pe_research.tasks.task import Stream
+from pe_research.tasks.text.leaks import Leaks, find_leaks
+from pe_research.tasks.text.reading import FORMATS
+from pe_research.tasks.text.sentences import TERMINATOR
 from pe_research.tasks.text.sources import Documents
 from pe_research.tasks.text.splitting import STREAMS, Spans, Spool
 from pe_research.tasks.text.vocabulary import Vocabulary
 
 DEFAULT_SHARE = 0.05
 
-_VERSION = 1  # Raise it if the same source would give other files.
+_VERSION = 2  # Raise it if the same source would give other files.
 _FACTS = "facts.json"
 _BLOCK, _BLOCKS = 2**20, 32  # How much of a file is checked each time that it is opened.
-# To find leaks, so many passages of so many tokens are sought in so many bytes of training tokens.
-_PROBES, _PROBE, _SEARCHED = 20, 200, 2**27
+
+
+class _Written(NamedTuple):
+    digest: str
+    documents: int
+    left_out: int  # Tokens.
+    has_terminator: bool  # Whether a sentence ends with a mark that is not ASCII.
 
 
 class Corpus:
@@ -38,6 +48,7 @@ class Corpus:
         folder = fill_once(cache_folder("text") / name, self._fill, _is_sound)
         facts = json.loads((folder / _FACTS).read_bytes())["facts"]
         self.fingerprint: str = facts["fingerprint"]
+        self.left_out: int = facts["left_out"]
         self.remarks: list[str] = facts["remarks"]
         self.tokens = {s: np.asarray(np.memmap(folder / s, self._dtype, "r")) for s in STREAMS}
 
@@ -48,74 +59,86 @@ class Corpus:
             spool = Spool(file, source.documents())
             spans = spool.split(self._shares)
             self._check(spool, spans)
-            digests = [self._write(spool, spans[stream], folder / stream) for stream in STREAMS]
+            leaks = find_leaks(spool, spans, folder)
+            written = {s: self._write(spool, spans[s], leaks[s], folder / s) for s in STREAMS}
+        for stream in STREAMS[:2]:
+            if not written[stream].documents:
+                raise self._all_leaked(stream, stream in spool.given)
 
-        remarks = [f"Documents: {', '.join(f'{len(spans[s]):,} {s}' for s in STREAMS[::-1])}."]
+        counts = ", ".join(f"{written[s].documents:,} {s}" for s in STREAMS[::-1])
+        remarks = [f"Documents: {counts}."]
         if own := [stream for stream in STREAMS[1::-1] if stream in spool.given]:
             remarks.append(f"Splits that came with it: {', '.join(own)}.")
         if spool.copies:
             remarks.append(f"Copies of documents, left out: {spool.copies:,}.")
         if source.skipped:
-            remarks.append(f"Skipped: {_some(source.skipped)}.")
-        if leaks := self._leaks(folder):
-            remarks.append(
-                f"Its text repeats, which flatters scores: {leaks} of {_PROBES} sampled test "
-                "passages are also in training."
-            )
-        facts = {"fingerprint": digest([self._vocabulary.identity, digests]), "remarks": remarks}
+            remarks.append(f"Skipped: {some(source.skipped)}.")
+        if left_out := sum(one.left_out for one in written.values()):
+            counts = ", ".join(f"{written[s].left_out:,} {s}" for s in STREAMS[1::-1])
+            remarks.append(f"Held-out tokens that repeat other splits, left out: {counts}.")
+        identity = [self._vocabulary.identity, [one.digest for one in written.values()]]
+        if any(one.has_terminator for one in written.values()):
+            identity.append("Unicode sentence ends")  # Runs without these had other tags.
+        facts = {"fingerprint": digest(identity), "left_out": left_out, "remarks": remarks}
         (folder / _FACTS).write_text(json.dumps({"facts": facts, "seal": _seal(folder, facts)}))
 
     def _check(self, spool: Spool, spans: dict[Stream, Spans]) -> None:
         where, skipped = self._source.where, self._source.skipped
         if "train" not in spool.given:
-            raise UsageError(
-                f"{where} has no text{' for training' * bool(spool.given)}"
-                f"{f' (skipped: {_some(skipped)})' if skipped else ''}. Give plain text or JSON "
-                "Lines, gzipped or not."
-            )
+            what = "text for training" if spool.given else "text"
+            aside = f" (skipped: {some(skipped)})" if skipped else ""
+            raise UsageError(f"{where} has no {what}{aside}. Give {FORMATS}.")
         for stream, share in self._shares.items():
             if stream in spool.given and share != DEFAULT_SHARE:
                 raise UsageError(f"{where} has its own {stream} split. Remove {stream}_share.")
         for stream in STREAMS[::-1]:
             if not len(spans[stream]):
+                aside = " that is not also in another split" if len(spool.given) > 1 else ""
                 raise UsageError(
-                    f"{where} is too short: it leaves no {stream} text"
-                    f"{' that is not also in another split' * (len(spool.given) > 1)}. Use more."
+                    f"{where} is too short: it leaves no {stream} text{aside}. Use more."
                 )
 
-    def _write(self, spool: Spool, spans: Spans, target: Path) -> str:
-        content = hashlib.sha256()
+    def _all_leaked(self, stream: Stream, is_given: bool) -> UsageError:
+        others = "training" if stream == "test" else "training or test"
+        remedy = (
+            f"Take it out of those files, or remove the {stream} files to have some held out."
+            if is_given
+            else "Remove the repeats, or set document_separator to what stands between them, such "
+            "as '\\n', so that each is kept once."
+        )
+        return UsageError(
+            f"Nothing is left to score: all the {stream} text of {self._source.where} also occurs "
+            f"in its {others} text. {remedy}"
+        )
+
+    def _write(self, spool: Spool, spans: Spans, leaks: Leaks, target: Path) -> _Written:
+        """The text on either side of a leak is joined, since it is still one document."""
+        content, documents, left_out, has_terminator = hashlib.sha256(), 0, 0, False
         boundary = np.array(len(self._vocabulary.sizes) - 1, self._dtype).tobytes()
+        encode = self._vocabulary.encode
         with target.open("wb") as file:
 
             def add(data: bytes) -> None:
                 content.update(data)
                 file.write(data)
 
-            for number, (start, stop) in enumerate(spans):
-                add(boundary if number else b"")
-                for piece in spool.pieces(int(start), int(stop)):
-                    add(self._vocabulary.encode(piece).astype(self._dtype).tobytes())
+            for number, (first, last) in enumerate(spans):
+                edges = [int(first), *itertools.chain(*leaks.get(number, ())), int(last)]
+                parts = list(itertools.pairwise(edges))
+                left_out += sum(len(encode(piece)) for piece in _pieces(spool, parts[1::2]))
+                for count, piece in enumerate(_pieces(spool, parts[::2])):
+                    if count == 0:
+                        add(boundary if documents else b"")
+                        documents += 1
+                    add(encode(piece).astype(self._dtype).tobytes())
+                    has_terminator = has_terminator or bool(TERMINATOR.search(piece))
             file.flush()
             os.fsync(file.fileno())
-        return content.hexdigest()
-
-    def _leaks(self, folder: Path) -> int:
-        """Text can repeat within a document, or across documents that are not quite copies."""
-        test = np.memmap(folder / "test", self._dtype, "r")
-        if len(test) < _PROBE:
-            return 0
-        starts = np.linspace(0, len(test) - _PROBE, _PROBES).astype(int)
-        with (
-            (folder / "train").open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as train,
-        ):
-            passages = (test[start : start + _PROBE].tobytes() for start in starts)
-            return sum(train.find(passage, 0, _SEARCHED) >= 0 for passage in passages)
+        return _Written(content.hexdigest(), documents, left_out, has_terminator)
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+def _pieces(spool: Spool, parts: list[tuple[int, int]]) -> Iterator[str]:
+    return (piece for start, stop in parts if start < stop for piece in spool.pieces(start, stop))
 
 
 def _seal(folder: Path, facts: dict[str, Any]) -> str:

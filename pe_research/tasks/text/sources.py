@@ -1,14 +1,13 @@
-"""Where documents come from: files, a prepared TFDS set, or a download."""
+"""Where documents come from, beside files: a prepared TFDS set, or a download."""
 
-import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Protocol
 
 from pe_research.core.caching import cache_folder, digest
 from pe_research.errors import UsageError
-from pe_research.tasks.data.files import below, broken, stamp_of
+from pe_research.tasks.data import text_files
 from pe_research.tasks.data.preparing import checksum, download, fill_once
+from pe_research.tasks.data.split_names import SPLIT_WORDS
 from pe_research.tasks.data.tfds_sets import TfdsSet
 from pe_research.tasks.task import Stream
 from pe_research.tasks.text import reading
@@ -16,16 +15,7 @@ from pe_research.tasks.text.reading import Document
 
 DEFAULT_FIELD = "text"
 
-_STREAMS: dict[str, Stream] = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
-# A file with one of these is text, so it is an error if it cannot be read.
-_SUFFIXES = {".txt", ".text", ".md", ".jsonl", ".ndjson", ".jsonlines", ".json"}
-_NO_DATA = re.compile(
-    r"(readme|licen[cs]e|copying)(\.(md|txt|rst))?|dataset_infos?\.json|.*(~|\.bak)", re.IGNORECASE
-)
+_STREAMS: dict[str, Stream] = {w: split for w, split in SPLIT_WORDS.items() if split != "held_out"}
 _BLOCK = 64  # Records that are read at a time.
 
 
@@ -38,56 +28,26 @@ class Documents(Protocol):
         """Those that come with no split are for training."""
 
 
-class FileDocuments:
-    def __init__(self, root: Path, field: str) -> None:
-        self._root, self._field = root, field
-        self.where = str(root)
+class SeparatedDocuments:
+    """Another source's documents, divided at each `separator`."""
+
+    def __init__(self, source: Documents, separator: str) -> None:
+        self._source, self._separator = source, reading.with_unix_lines(separator)
+        self.where, self.stamp = source.where, digest([source.stamp, separator])
         self.skipped: list[str] = []
-        self._files = list(below(root)) if root.is_dir() else [root]
-        for file in self._files:
-            if not file.is_file():
-                raise broken(file)
-        self.stamp = digest([str(root.absolute()), stamp_of(self._files), field])
 
     def documents(self) -> Iterator[tuple[Stream, Document]]:
-        kinds = {}
-        for file in self._files:
-            is_optional = file != self._root and reading.suffix_of(file) not in _SUFFIXES
-            is_data = file == self._root or not _NO_DATA.fullmatch(file.name)
-            if is_data and ((kind := reading.kind_of(file)) != "binary" or not is_optional):
-                kinds[file] = kind
-            else:
-                self.skipped.append(str(file.relative_to(self._root)))
-        if kinds and self._field != DEFAULT_FIELD and set(kinds.values()) == {"plain"}:
-            raise UsageError(f"field is for JSON Lines, and {self.where} is plain text. Remove it.")
-        for file, stream in self._streams(list(kinds)).items():
-            if kinds[file] == "json_lines":
-                yield from ((stream, one) for one in reading.json_lines(file, self._field))
-            else:
-                yield stream, reading.plain_text(file)
-
-    def _streams(self, files: list[Path]) -> dict[Path, Stream]:
-        """By the first word in a file's path that names one, if the folder is split at all."""
-        named = {}
-        for file in files:
-            words = re.findall("[a-z]+", str(file.relative_to(self._root)).lower())
-            if streams := [_STREAMS[word] for word in words if word in _STREAMS]:
-                named[file] = streams[0]
-        others = [file for file in files if file not in named]
-        # Among many titles, a few will have such words by chance.
-        is_split = len(named) > len(others) or _size(list(named)) > _size(others)
-        if not is_split or "train" not in named.values() or len(set(named.values())) < 2:
-            return dict.fromkeys(files, "train")
-        if others:
+        is_found = False
+        for stream, whole in self._source.documents():
+            for number, part in enumerate(reading.split_at(self._separator, whole)):
+                is_found |= number > 0
+                yield stream, part
+        self.skipped = self._source.skipped
+        if not is_found:
             raise UsageError(
-                f"{self.where} looks split, but {others[0]} is in no split. Move it out, or put "
-                "train, validation or test in its name."
+                f"{self._separator!r} does not occur in {self.where}. Correct document_separator, "
+                "or remove it."
             )
-        return named
-
-
-def _size(files: list[Path]) -> int:
-    return sum(file.stat().st_size for file in files)
 
 
 class TfdsDocuments:
@@ -136,7 +96,7 @@ class TinyShakespeare:
             lambda new: download(self.url, self.stamp, new / "input.txt", remedy),
             lambda old: (old / "input.txt").is_file() and checksum(old / "input.txt") == self.stamp,
         )
-        text = "".join(reading.plain_text(folder / "input.txt"))
+        text = "".join(text_files.pieces(folder / "input.txt"))
         first = int(len(text) * 0.9)
         second = (first + len(text)) // 2
         yield "train", [text[:first]]

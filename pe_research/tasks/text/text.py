@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Array, Bool, Int
 
 from pe_research.core import UsageError
 from pe_research.core.options import Within
@@ -15,11 +15,13 @@ from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.task import Stream, Task
 from pe_research.tasks.text.corpus import DEFAULT_SHARE, Corpus
+from pe_research.tasks.text.folders import FileDocuments
 from pe_research.tasks.text.reading import with_unix_lines
+from pe_research.tasks.text.sentences import completes_terminator
 from pe_research.tasks.text.sources import (
     DEFAULT_FIELD,
     Documents,
-    FileDocuments,
+    SeparatedDocuments,
     TfdsDocuments,
     TinyShakespeare,
 )
@@ -31,9 +33,10 @@ Share = Annotated[float, Within(lambda share: 0 < share < 0.5, "above 0 and belo
 
 @dataclasses.dataclass(frozen=True)
 class Text(TextTask):
-    """The next token of real text, from plain text, JSON Lines or a TFDS set.
+    """The next token of real text, from plain text, JSON, a table or a TFDS set.
 
-    Beside `tfds`, `path` is the TFDS data folder.
+    Beside `tfds`, `path` is the TFDS data folder. `document_separator`, such as '<|endoftext|>',
+    divides the text into documents, and is not part of them.
     """
 
     name = "text"
@@ -45,6 +48,7 @@ class Text(TextTask):
     tokenizer: str = ""
     validation_share: Share = DEFAULT_SHARE
     test_share: Share = DEFAULT_SHARE
+    document_separator: str = ""
 
     def _source(self) -> Documents:
         path = expanded(self.path) if self.path else None
@@ -74,7 +78,10 @@ class Text(TextTask):
     @functools.cached_property
     def _corpus(self) -> Corpus:
         shares: dict[Stream, float] = {"validation": self.validation_share, "test": self.test_share}
-        return Corpus(self._source(), self._vocabulary, shares)
+        source = self._source()
+        if self.document_separator:
+            source = SeparatedDocuments(source, self.document_separator)
+        return Corpus(source, self._vocabulary, shares)
 
     @property
     def token_bytes(self) -> Int[np.ndarray, "vocab"]:
@@ -83,6 +90,13 @@ class Text(TextTask):
     @property
     def ends_sentence(self) -> Bool[np.ndarray, "vocab"]:
         return self._vocabulary.ends_sentence
+
+    def sentence_ends(self, tokens: Int[Array, "T"]) -> Bool[Array, "T"]:
+        return super().sentence_ends(tokens) | completes_terminator(self._vocabulary.tails, tokens)
+
+    @property
+    def left_out(self) -> int:
+        return self._corpus.left_out
 
     @property
     def fingerprint(self) -> str:
@@ -98,8 +112,8 @@ class Text(TextTask):
         if not isinstance(other, Text):
             return False
         corpora = {(t.path and expanded(t.path).resolve(), t.tfds, t.field) for t in (self, other)}
-        shares = {(t.validation_share, t.test_share) for t in (self, other)}
-        return len(corpora) == 1 and len(shares) == 2
+        cuts = {(t.validation_share, t.test_share, t.document_separator) for t in (self, other)}
+        return len(corpora) == 1 and len(cuts) == 2
 
     def tokens(self, stream: Stream) -> Int[np.ndarray, "N"]:
         return self._corpus.tokens[stream]

@@ -13,17 +13,23 @@ from jaxtyping import Int
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.tasks.data.files import expanded
+from pe_research.tasks.text.sentences import ENDS_SENTENCE, token_tails
 
 _FILE = "tokenizer.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ONE_BYTE = re.compile("<0x[0-9A-F]{2}>")
-_ENDS_SENTENCE = re.compile(r"""\n|[.!?]["')\]]*$""")
+# Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
 
 
 class Bytes:
     stamp = identity = "bytes"
     sizes = np.ones(257, int)
     ends_sentence = np.isin(np.arange(257), list(b".!?\n"))
+    tails = token_tails([*(bytes([byte]) for byte in range(256)), b"\0"])
 
     def encode(self, text: str) -> Int[np.ndarray, "n"]:
         return np.frombuffer(text.encode(), np.uint8)
@@ -61,12 +67,13 @@ class Tokenizer:
         self.stamp = digest([parts, tokenizers.__version__])  # For the cache.
         self.identity = digest(tokens)  # For runs, which a new version must not rename.
 
-        is_byte_level = "ByteLevel" in json.dumps(parts["decoder"])  # A character is then a byte.
-        self.sizes = np.array([*map(len if is_byte_level else _size, tokens), 1])
+        is_byte_level = "ByteLevel" in json.dumps(parts["decoder"])
+        spellings = [*map(_byte_level if is_byte_level else _sentencepiece, tokens), b"\0"]
         for number, token in self._compiled.added_tokens.items() if is_byte_level else []:
-            self.sizes[number] = len(token.content.encode())
+            spellings[number] = token.content.encode()
+        self.sizes, self.tails = np.array(list(map(len, spellings))), token_tails(spellings)
         texts = (self.decode([number]) for number in range(count))
-        self.ends_sentence = np.array([*(bool(_ENDS_SENTENCE.search(t)) for t in texts), False])
+        self.ends_sentence = np.array([*(bool(ENDS_SENTENCE.search(t)) for t in texts), False])
         # Some put a space before each document, which then stands for the boundary's byte.
         self.sizes[-1] -= self.sizes[self.encode("a")].sum() - 1
 
@@ -101,9 +108,13 @@ class Tokenizer:
 Vocabulary = Bytes | Tokenizer
 
 
-def _size(token: str) -> int:
-    """In SentencePiece's spelling."""
-    return 1 if _ONE_BYTE.fullmatch(token) else len(token.replace("▁", " ").encode())
+def _byte_level(token: str) -> bytes:
+    return bytes(_BYTE_OF.get(character, 0) for character in token)
+
+
+def _sentencepiece(token: str) -> bytes:
+    is_byte = _ONE_BYTE.fullmatch(token)
+    return bytes.fromhex(token[3:5]) if is_byte else token.replace("▁", " ").encode()
 
 
 def _file(name: str) -> Path:
