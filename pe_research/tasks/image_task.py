@@ -4,7 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Int, Shaped
 from PIL import Image
 
 from pe_research.core.resolution import Shape
@@ -24,7 +24,7 @@ class View(NamedTuple):
 
 
 class Labelled(NamedTuple):
-    images: UInt8[np.ndarray, "B height width channels"]
+    images: Shaped[np.ndarray, "B height width channels"]  # Of the task's `dtype`.
     labels: Int[np.ndarray, "B labels"]
 
 
@@ -87,7 +87,9 @@ def generator(stream: Stream, seed: int, first: int) -> np.random.Generator:
     return np.random.default_rng([seed, first, *stream.encode()])
 
 
-def resized(image: UInt8[np.ndarray, "h w C"], shape: Shape) -> UInt8[np.ndarray, "height width C"]:
+def resized(
+    image: Shaped[np.ndarray, "h w C"], shape: Shape
+) -> Shaped[np.ndarray, "height width C"]:
     """Bilinear, and averaged over the pixels that merge if it shrinks."""
     if image.shape[:2] == shape:
         return image

@@ -4,6 +4,7 @@ import gzip
 import io
 import struct
 import tarfile
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -20,6 +21,33 @@ def encoded(image, format="PNG", **options):
     image = image if isinstance(image, Image.Image) else Image.fromarray(image)
     image.save(file, format, **options)
     return file.getvalue()
+
+
+def deep_png(image):
+    """Pillow writes no 16-bit PNG of two, three or four channels."""
+
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    height, width, channels = image.shape
+    header = struct.pack(">IIBB3x", width, height, 16, {2: 4, 3: 2, 4: 6}[channels])
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in image))
+    return (
+        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
+    )
+
+
+def deep_tiff(image, is_compressed):
+    """Nor a 16-bit colour TIFF."""
+    data = image.astype("<u2").tobytes()
+    data = zlib.compress(data) if is_compressed else data
+    height, width, _ = image.shape
+    tags = {256: width, 257: height, 258: 16, 259: 8 if is_compressed else 1, 262: 2, 273: 8}
+    tags |= {277: 3, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(data)) + data + b"\x08\0" + entries + bytes(4)
 
 
 def write(root, files):

@@ -13,7 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from pictures import classes, encoded, examples, noise, pairs, view, write
+from pictures import classes, deep_png, deep_tiff, encoded, examples, noise, pairs, view, write
 from PIL import Image
 
 from pe_research.cli import main
@@ -106,21 +106,27 @@ def test_streaming_gives_the_same_batches_and_only_it_reads_again(pets, monkeypa
         streamed.batch(*calls[0])
 
 
-@pytest.mark.parametrize("copied", ["beside it", "into the test set"])
-def test_a_copy_of_a_validation_image_is_in_no_other_stream(tmp_path, copied):
+@pytest.mark.parametrize("copied", ["beside it", "as a BMP", "into the test set"])
+def test_a_copy_of_a_held_out_image_is_in_no_other_stream(tmp_path, copied):
     if copied == "beside it":
         files = PETS | {name.replace(".", " copy."): data for name, data in PETS.items()}
+    elif copied == "as a BMP":
+        files = PETS | {
+            f"{name}.bmp": encoded(decode(x)[..., 0], "BMP") for name, x in PETS.items()
+        }
     else:
-        files = {f"train/{name}": data for name, data in PETS.items()}
-        files |= {f"test/{name}": data for name, data in list(PETS.items())[::2]}
+        files = {f"train/{name}": data for name, data in PETS.items()} | classes(
+            {"test/cat": 1}, seed=1
+        )
+        files |= {f"test/{name}.png": data for name, data in list(PETS.items())[::2]}
     task = Images(path=write(tmp_path, files))
     train, validation, test = (examples(task, s) for s in ("train", "validation", "test"))
     assert len(set(validation)) == len(validation) >= 6
     assert not set(validation) & {*train, *test}
-    assert bool(set(train) & set(test)) == (copied != "beside it")  # Users' splits are kept.
+    assert not set(train) & set(test)
 
 
-@pytest.mark.parametrize("held_out", ["test", "val", "Validation"])
+@pytest.mark.parametrize("held_out", ["test", "val", "Validation", "dev", "eval_set", "held-out"])
 def test_a_folder_may_come_split(tmp_path, held_out):
     files = {f"train/{name}": data for name, data in PETS.items()}
     files |= classes({"test": 2}, seed=2)  # With no labels, as in a competition.
@@ -140,6 +146,7 @@ def test_names_nesting_links_and_litter_change_nothing(pets, tmp_path):
         for n, (name, x) in enumerate(PETS.items())
     }
     litter = ["cat/.DS_Store", "cat/._1.png", "cat/Thumbs.db", "cat/notes.txt", "README", "a.png"]
+    litter += ["out/pe_research.json", "out/figure.png"]
     litter += ["__MACOSX/cat/1.png", ".git/1.png", "cat/.ipynb_checkpoints/1.png"]
     (tmp_path / "untidy").mkdir()
     path = write(tmp_path / "untidy", files | dict.fromkeys(litter, b"litter"))
@@ -213,6 +220,17 @@ KINDS = {
     "16 bits, big-endian": (encoded(DEEP.astype(">u2"), "TIFF"), GREY),
     "16 bits, PGM": (encoded(DEEP, "PPM"), GREY),
     "floats": (encoded(np.float32(GREY / 255), "TIFF"), GREY),
+    "16 bits, colour": (deep_png(COLOUR.astype(int) * 257), COLOUR),
+    "16 bits, alpha": (
+        deep_png(np.dstack([COLOUR, ALPHA]).astype(int) * 257),
+        np.where(CLEAR, 128, COLOUR),
+    ),
+    "16 bits, grey alpha": (
+        deep_png(np.dstack([GREY, ALPHA]).astype(int) * 257),
+        np.where(CLEAR[..., 0], 128, GREY),
+    ),
+    "8 bits in 16": (encoded(GREY.astype(np.uint16)), GREY),
+    "damaged EXIF": (encoded(COLOUR, exif=b"Exif\0\0" + bytes(20)), COLOUR),
     "CMYK": (encoded(Image.fromarray(COLOUR).convert("CMYK"), "TIFF"), COLOUR),
     **{f"rotated {format}": (rotated(format), COLOUR) for format in ("PNG", "TIFF", "WEBP")},
 }
@@ -222,6 +240,49 @@ KINDS = {
 def test_each_kind_of_image_looks_as_it_should(kind):
     data, expected = KINDS[kind]
     np.testing.assert_array_equal(decode(data), np.atleast_3d(expected))
+
+
+DIM = np.arange(40)[:, None, None, None] + np.arange(192).reshape(8, 8, 3) * 20  # Up to 3,859.
+DEPTHS = {
+    "12 bits": (lambda x: encoded(np.uint16(x[..., 0])), lambda x: x[..., :1] / 4095),
+    "32 bits": (
+        lambda x: encoded(np.int32(x[..., 0] * 64), "TIFF"),
+        lambda x: x[..., :1] * 64 / (2**18 - 1),
+    ),
+    "signed floats": (
+        lambda x: encoded(np.float32(x[..., 0] - 99), "TIFF"),
+        lambda x: x[..., :1] / 3819,
+    ),
+    "colour PNG": (deep_png, lambda x: x / 4095),
+    "colour TIFF": (lambda x: deep_tiff(x, is_compressed=False), lambda x: x / 4095),
+    "compressed colour TIFF": (lambda x: deep_tiff(x, is_compressed=True), lambda x: x / 4095),
+}
+
+
+@pytest.mark.parametrize("depth", DEPTHS)
+def test_deep_images_share_one_scale_and_lose_no_level(tmp_path, depth):
+    encode, brightness = DEPTHS[depth]
+    task = Images(path=write(tmp_path, {f"{n % 2}/{n}.png": encode(x) for n, x in enumerate(DIM)}))
+    streams = [
+        task.batch(s, 0, 0, task.count(s), view()).images for s in ("train", "validation", "test")
+    ]
+    found = np.array(sorted(np.concatenate(streams), key=np.sum))
+    assert found.dtype == task.dtype == np.float32
+    np.testing.assert_allclose(found, 255 * brightness(DIM), rtol=1e-6)
+    for growth in ("resize", "canvas"):
+        assert task.batch("test", 0, 0, 1, view((12, 12), growth)).images.dtype == np.float32
+
+
+def test_only_a_set_whose_pixels_changed_with_depth_has_a_new_fingerprint(tmp_path):
+    def fingerprint(factor):
+        images = enumerate(noise(20, 8, 8).astype(np.uint16) * factor)
+        files = {
+            f"{n % 2}/{n}.pgm": b"P5 8 8 65535 " + x.astype(">u2").tobytes() for n, x in images
+        }
+        return Images(path=write(tmp_path / str(factor), files)).fingerprint
+
+    # Scaled to 8 bits from 0 to 65,535, the second had the fingerprint bc37930bb5a0eb81.
+    assert (fingerprint(257), fingerprint(1)) == ("179c41995ecc0f2b", "221c7bcf333eb81d")
 
 
 def test_a_photo_is_rotated_upright():
@@ -237,17 +298,31 @@ def test_one_coloured_image_of_another_size_makes_the_set_coloured(tmp_path):
 
 def test_the_note_names_the_classes_and_counts_test_images_seen_in_training(tmp_path):
     files = classes({"train/cat": 9, "train/dog": 9})
-    files |= {"test/cat/copy.png": next(iter(files.values()))} | classes({"test/dog": 2}, seed=1)
-    note = Images(path=write(tmp_path, files)).note
-    assert "2 classes (cat, dog). Images: 16 train, 2 validation, 3 test." in note
-    assert note.endswith("also training images: 1.")
+    files |= {"test/cat/copy.png": encoded(noise(18, 8, 8)[0], "TIFF")}
+    task = Images(path=write(tmp_path, files | classes({"test/dog": 2, "val": 1}, seed=1)))
+    assert (
+        "2 classes (cat, dog). Images: 16 train, 2 validation, 2 test. Skipped: val." in task.note
+    )
+    assert task.left_out == 1 and task.note.endswith("also training images, left out: 1.")
 
 
 PHOTO = encoded(noise(1, 64, 64, 3)[0], "JPEG")
 REFUSED = {
     "cut": (PETS | {"dog/x.jpg": PHOTO[:-900]}, r"dog/x\.jpg: .*truncated"),
     "two": (PETS | {"cat/a.PNG": b"", "dog/b.heic": b"?"}, r"(?s)2 of .*a\.PNG: .*b\.heic: not in"),
-    "range": (PETS | {"cat/x.tif": encoded(np.float32(GREY), "TIFF")}, r"x\.tif: .*from 0 to 1"),
+    "range": (
+        PETS | {"cat/x.tif": encoded(np.float32([[np.nan]]), "TIFF")},
+        r"x\.tif: .*not finite",
+    ),
+    "huge": (PETS | {"cat/x.pgm": b"P5 13000 13000 255 "}, r"x\.pgm: .*limit of 67,108,864 pixels"),
+    "flat val": (classes({"train/a": 3, "train/b": 3, "val": 3}), "val is named as held out"),
+    "val beside classes": (PETS | classes({"val": 3}), "cat, dog as no split; val as validation"),
+    "eval in a class": (PETS | classes({"cat/Eval": 1}), "cat/Eval/0.png as held out"),
+    "test in a name": (PETS | {"cat/cat_test_1.jpg": PHOTO}, "cat/cat_test_1.jpg as test"),
+    "all seen": (
+        {f"{part}/{name}": data for name, data in PETS.items() for part in ("train", "test")},
+        "Nothing is left to score",
+    ),
     "empty": (PETS | {"eel/notes.txt": b""}, "class .*eel has no images"),
     "small": (PETS | classes({"eel": 2}, seed=1), "'eel' .* needs 3 different images"),
     "copies": (PETS | {f"eel/{n}.jpg": PHOTO for n in range(9)}, "'eel' .* needs 3 different"),
@@ -257,7 +332,7 @@ REFUSED = {
     "unclear": (classes({"train/a": 3, "train/b": 3, "more": 3}), "may be a class, or may hold"),
     "splits": (
         classes({f"seg_{part}/{name}": 3 for part in ("train", "test") for name in "ab"}),
-        "look like splits, not classes",
+        "seg_test as test; seg_train as train",
     ),
     "new": (classes({"train/a": 3, "train/b": 3, "test/c": 1}), "test/c is a class with no train"),
 }

@@ -9,6 +9,7 @@ from jaxtyping import Int
 from pe_research.core import UsageError
 from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
+from pe_research.tasks.data.split_names import some
 from pe_research.tasks.image_task import ImageTask, Labelled, Stream, View, generator
 from pe_research.tasks.vision.data import building, prepared
 from pe_research.tasks.vision.data.dataset import Batch, Dataset
@@ -59,6 +60,14 @@ class Images(ImageTask):
         return self._data.channels
 
     @property
+    def dtype(self) -> type[np.generic]:
+        return self._data.dtype
+
+    @property
+    def left_out(self) -> int:
+        return self._data.left_out
+
+    @property
     def output_vocab(self) -> int:
         return len(self._data.classes)
 
@@ -73,11 +82,14 @@ class Images(ImageTask):
 
     @property
     def note(self) -> str:
-        classes, copies = self._data.classes, self._data.test_copies
+        classes, skipped = self._data.classes, self._data.skipped
         counts = ", ".join(f"{self.count(stream):,} {stream}" for stream in self._data.labels)
-        named = ", ".join(classes[:5]) + ", ..." * (len(classes) > 5)
-        leak = f" Test images that are also training images: {copies:,}." if copies else ""
-        return f"{self.spec} has {len(classes)} classes ({named}). Images: {counts}.{leak}"
+        note = f"{self.spec} has {len(classes)} classes ({some(classes, 5)}). Images: {counts}."
+        if skipped:
+            note += f" Skipped: {some(skipped)}."
+        if self.left_out:
+            note += f" Test images that are also training images, left out: {self.left_out:,}."
+        return note
 
     def count(self, stream: Stream) -> int:
         return len(self._data.labels[stream])
@@ -102,7 +114,7 @@ def _shuffled(size: int, seed: int, epoch: int) -> Int[np.ndarray, "size"]:
 
 def _on_canvas(images: Batch, stream: Stream, seed: int, first: int, view: View) -> Batch:
     """Each offset comes from the example's number, so the size of a batch changes none."""
-    canvas = np.zeros((len(images), *view.shown, images.shape[-1]), np.uint8)
+    canvas = np.zeros((len(images), *view.shown, images.shape[-1]), images.dtype)
     (height, width), spare = view.trained, np.subtract(view.shown, view.trained) // view.patch
     for slot, image in enumerate(images):
         top, left = generator(stream, seed, first + slot).integers(spare + 1) * view.patch

@@ -7,15 +7,24 @@ import os
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Int, Shaped
 
 from pe_research.core.resolution import Shape
 from pe_research.errors import UsageError
 from pe_research.tasks.image_task import Stream, resized
-from pe_research.tasks.vision.data.index import THREADS, content_hash, in_blocks, index_of, split
+from pe_research.tasks.vision.data.decoding import FULL_RANGES, scaled
+from pe_research.tasks.vision.data.index import (
+    IDENTITY,
+    THREADS,
+    content_hash,
+    in_blocks,
+    index_of,
+    ranges_of,
+    split,
+)
 from pe_research.tasks.vision.data.source import ImageRecords
 
-Batch = UInt8[np.ndarray, "B height width channels"]
+Batch = Shaped[np.ndarray, "B height width channels"]
 
 _MEMORY = "PE_RESEARCH_IMAGE_MEMORY_MB"
 
@@ -33,17 +42,19 @@ class Dataset:
         self._free_bytes = dict.fromkeys(("train", "scoring"), _memory_budget())
         self._held: dict[tuple[Stream, Shape], tuple[Batch, int]] = {}  # With how many are read.
         self._source, self._index = source, index_of(source)
-        self._records = split(source, self._index)
-        self.classes = source.classes
+        self._records, self.left_out = split(source, self._index)
+        self.classes, self.skipped = source.classes, source.skipped
         self.channels = int(self._index["channels"].max())
         self.labels = {name: self._index["label"][r] for name, r in self._records.items()}
-
-        digests = {name: self._index["digest"][r] for name, r in self._records.items()}
-        self.test_copies = int(np.isin(digests["test"], digests["train"]).sum())
+        self._ranges = ranges_of(self._index)
+        self.dtype = np.float32 if self._index["needs_float"].any() else np.uint8
 
         content = hashlib.sha256(f"{len(self.classes)} {self.channels}".encode())
+        identities = self._index[list(IDENTITY.names or ())].astype(IDENTITY)
         for stream, records in self._records.items():
-            content.update(f"{stream} {len(records)}".encode() + self._index[records].tobytes())
+            content.update(f"{stream} {len(records)}".encode() + identities[records].tobytes())
+        if self._ranges != FULL_RANGES or self.dtype != np.uint8:  # The same files, other pixels.
+            content.update(np.array(self._ranges, "<f8").tobytes())
         self.fingerprint = content.hexdigest()[:16]
 
     def images(self, stream: Stream, places: Int[np.ndarray, "B"], shape: Shape) -> Batch:
@@ -52,10 +63,11 @@ class Dataset:
         if key not in self._held:
             whole = (len(records), *shape, self.channels)
             use = "train" if stream == "train" else "scoring"
-            if math.prod(whole) > self._free_bytes[use]:
+            size = math.prod(whole) * np.dtype(self.dtype).itemsize
+            if size > self._free_bytes[use]:
                 return self._streamed(records[places], shape)
-            self._free_bytes[use] -= math.prod(whole)
-            self._held[key] = np.empty(whole, np.uint8), 0
+            self._free_bytes[use] -= size
+            self._held[key] = np.empty(whole, self.dtype), 0
         held, filled = self._held[key]
         if places.max() >= filled:
             end = len(records) if stream == "train" else places.max() + 1
@@ -75,7 +87,7 @@ class Dataset:
         return np.concatenate(list(loaded.to_iter_dataset(options)))
 
     def _load(self, numbers: list[int], shape: Shape) -> Batch:
-        images = np.empty((len(numbers), *shape, self.channels), np.uint8)
+        images = np.empty((len(numbers), *shape, self.channels), self.dtype)
         digests = self._index["digest"][numbers].tolist()
         for slot, (data, _) in enumerate(self._source.read(numbers)):
             if content_hash(data) != digests[slot]:
@@ -83,5 +95,6 @@ class Dataset:
                     f"{self._source.describe(numbers[slot])} has changed since the sweep began. "
                     "Put it back, or start the sweep again on the new data."
                 )
-            images[slot] = resized(self._source.decode(data), shape)
+            pixels = scaled(self._source.decode(data), self._ranges)
+            images[slot] = resized(pixels.astype(self.dtype, copy=False), shape)
         return images

@@ -1,19 +1,42 @@
-"""From an image file of any common kind to upright, opaque pixels of 8 bits."""
+"""From an image file of any common kind to upright, opaque pixels from 0 to 255."""
 
+import contextlib
 import io
-from typing import IO
+import re
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from jaxtyping import Shaped
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from pe_research.tasks.vision.data.source import Pixels
+from pe_research.tasks.vision.data.source import Pixels, Samples
+
+MOST_PIXELS = 2**26
 
 # Pillow knows more, but some are not pictures, and one would run Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-_BACKGROUND = (128, 128, 128, 255)  # Black drawings and white ones both show on grey.
+_GREY = 128  # The background. Black drawings and white ones both show on it.
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|LA);16[BLN]")
 
 
-def opened(file: IO[bytes]) -> Image.Image:
+class Range(NamedTuple):
+    """The samples that are shown as black and as white, in images of more than 8 bits."""
+
+    black: float
+    white: float
+
+    @classmethod
+    def holding(cls, low: float, high: float, is_float: bool) -> "Range":
+        """Integers are taken to have the fewest bits that hold them, and at least 8."""
+        if is_float:
+            return cls(min(low, 0), 1 if 0.5 < high <= 1 or high <= 0 else high)
+        return cls(min(low, 0), 2 ** max(8, int(max(high, 0)).bit_length()) - 1)
+
+
+FULL_RANGES = (Range(0, 65535), Range(0, 1))  # For integers, and for floats.
+
+
+def opened(file: IO[bytes]) -> ImageFile.ImageFile:
     Image.init()
     try:
         return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
@@ -22,16 +45,87 @@ def opened(file: IO[bytes]) -> Image.Image:
 
 
 def decode(data: bytes) -> Pixels:
-    image = ImageOps.exif_transpose(opened(io.BytesIO(data)))
+    """An image on its own. Those of a data set share their ranges."""
+    found = samples(data)
+    own = Range.holding(*extremes(found), is_float=found.dtype.kind == "f")
+    return scaled(found, (own, own))
+
+
+def samples(data: bytes) -> Samples:
+    image = opened(io.BytesIO(data))
+    if image.width * image.height > MOST_PIXELS:
+        raise ValueError(f"it has more than the limit of {MOST_PIXELS:,} pixels")
     if image.mode[0] in "IF":  # Pillow's own conversion would clip these to white.
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise ValueError(f"its values are not all from 0 to {white}")
-        return np.rint(values * (255 / white)).astype(np.uint8)[..., None]
+        values = np.asarray(_upright(image))[..., None]
+        if not np.isfinite(values).all():
+            raise ValueError("it has values that are not finite")
+        return values
+    if (deep := _deep_colour(image, data)) is not None:
+        return deep
+    return _eight_bits(_upright(image))
+
+
+def _eight_bits(image: Image.Image) -> Samples:
     if image.has_transparency_data:
-        background = Image.new("RGBA", image.size, _BACKGROUND)
+        background = Image.new("RGBA", image.size, (_GREY, _GREY, _GREY, 255))
         image = Image.alpha_composite(background, image.convert("RGBA"))
     if image.mode == "L":
         return np.asarray(image)[..., None]
-    pixels = np.asarray(image.convert("RGB"))
+    return _fewest_channels(np.asarray(image.convert("RGB")))
+
+
+def extremes(found: Samples) -> tuple[float, float]:
+    colour = _colour(found)
+    return float(colour.min()), float(colour.max())
+
+
+def scaled(found: Samples, ranges: tuple[Range, Range]) -> Pixels:
+    """As uint8 if that loses nothing, and otherwise as float32."""
+    if found.dtype == np.uint8:
+        return found
+    black, white = ranges[found.dtype.kind == "f"]
+    colour = _colour(found)
+    values = (colour.astype(float) - black) * (255 / (white - black))
+    if colour.shape != found.shape:
+        values = _GREY + (values - _GREY) * (found[..., -1:] / 65535)
+    values, whole = _fewest_channels(values), _fewest_channels(np.rint(values))
+    is_whole = np.allclose(values, whole, rtol=2e-7, atol=0)  # As near as float32 comes.
+    return whole.clip(0, 255).astype(np.uint8) if is_whole else values.astype(np.float32)
+
+
+def _colour(found: Samples) -> Samples:
+    return found[..., :-1] if found.shape[-1] in (2, 4) else found
+
+
+def _fewest_channels(pixels: Shaped[np.ndarray, "h w C"]) -> Shaped[np.ndarray, "h w c"]:
     return pixels[..., :1] if (pixels[..., 1:] == pixels[..., :1]).all() else pixels
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()
+    with contextlib.suppress(Exception):  # Damaged EXIF data, for which Pillow raises many kinds.
+        return ImageOps.exif_transpose(image)
+    return image
+
+
+def _deep_colour(image: ImageFile.ImageFile, data: bytes) -> Samples | None:
+    """Pillow keeps the high byte of 16-bit colour, or the low one if told the other byte order."""
+    if not image.tile:
+        return None
+    codec, arguments = image.tile[0][0], cast(Any, image.tile[0][3])
+    if codec.startswith("ppm") and image.mode == "RGB" and arguments[-1] > 255:
+        raise ValueError("a colour PPM file of more than 8 bits is not read; save it as PNG")
+    layout = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
+    if not isinstance(layout, str) or not _DEEP_COLOUR.fullmatch(layout):
+        return None
+
+    def read_as(other: str) -> Shaped[np.ndarray, "h w C"]:
+        again = opened(io.BytesIO(data))
+        changed = (other, *arguments[1:]) if isinstance(arguments, tuple) else other
+        again.tile = [tile._replace(args=changed) for tile in again.tile]
+        return np.asarray(_upright(again))
+
+    if layout.startswith("LA"):  # Its four bytes are those of 8-bit RGBA.
+        return read_as("RGBA").view(">u2")
+    swapped = layout[:-1] + ("L" if layout.endswith("B") else "B")
+    return read_as(layout).astype(np.uint16) << 8 | read_as(swapped)

@@ -1,14 +1,13 @@
 """A folder with a subfolder for each class."""
 
-import itertools
-import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.tasks.data.files import below, broken, stamp_of, visible
+from pe_research.tasks.data.split_names import SPLIT_WORDS, how_read, read_name
 from pe_research.tasks.vision.data import decoding
 from pe_research.tasks.vision.data.source import Record
 
@@ -18,14 +17,18 @@ _SUFFIXES = {
     *[".pbm", ".pgm", ".ppm", ".pnm", ".avif", ".jp2", ".heic", ".heif", ".jxl"],
 }
 # The first of these that has classes is the test set.
-_HELD_OUT = ("test", "testing", "validation", "valid", "val")
+_HELD_OUT = ("test", "validation", "held_out")
+_REMEDY = (
+    "Use the layout train/CLASS and test/CLASS, or take those words out of the names to have the "
+    "images split for you."
+)
 
 
 class FolderRecords:
-    decode = staticmethod(decoding.decode)
+    decode = staticmethod(decoding.samples)
 
     def __init__(self, root: Path) -> None:
-        train, test = _parts(root)
+        train, test, self.skipped = _parts(root)
         self.where, self.classes = str(root), sorted(train)
         if len(train) < 2:
             raise UsageError(
@@ -35,6 +38,7 @@ class FolderRecords:
         if name := min(test.keys() - train.keys(), default=""):
             raise UsageError(f"{test[name]} is a class with no training images. Add or remove it.")
         training, testing = self._labelled(train), self._labelled(test)
+        _refuse_held_out_files(root, train.values(), [file for file, _ in training])
         self._files, self.training = training + testing, len(training)
         stamp = stamp_of(file for file, _ in self._files)
         self.stamp = digest([stamp, self.classes, self.training])
@@ -75,32 +79,66 @@ def _subfolders(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _parts(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
-    """The folders of the classes, for training and for tests."""
+def _parts(root: Path) -> tuple[dict[str, Path], dict[str, Path], list[str]]:
+    """The folders of the classes, for training and for tests, and the names of unused folders."""
     top = _subfolders(root)
-    parts = {name.lower(): path for name, path in top.items()}
-    train = parts.get("train") or parts.get("training")
-    held_out = [parts[name] for name in _HELD_OUT if name in parts]
-    if not train or not (held_out or _subfolders(train)):  # Trains may be a class, beside cars.
-        _refuse_splits_as_classes(top)
-        return top, {}
+    names = {path: read_name(path.name) for path in top.values()}
+    splits = {path: name.splits[0] for path, name in names.items() if name.is_bare}
+    trains = [path for path in splits if names[path].splits == ("train",)]
+    held_out = [path for path in splits if "train" not in names[path].splits]
+    read = {path: " and ".join(name.splits) or "no split" for path, name in names.items()}
+    unclear = UsageError(
+        f"The names in {root} only partly say how it is split. They were read so: "
+        f"{how_read(read, root)}. {_REMEDY}"
+    )
+    # Trains may be a class, beside cars.
+    if not trains or not (held_out or _subfolders(trains[0])):
+        marked = [path for path, name in names.items() if {*name.splits} - {"train"}]
+        # Among many classes, one may be a test tube.
+        is_chance = 10 * len(marked) < len(top) and not any(map(_subfolders, marked))
+        if held_out or (marked and not is_chance):
+            raise unclear
+        return top, {}, []
+    if len(trains) > 1:
+        raise unclear
     if len(top) > 1 and not held_out:
         raise UsageError(
-            f"{train} may be a class, or may hold the classes. Rename it if it is a class, and "
+            f"{trains[0]} may be a class, or may hold the classes. Rename it if it is a class, and "
             "otherwise give it as the path."
         )
-    return _subfolders(train), next(filter(None, map(_subfolders, held_out)), {})
+
+    def preference(path: Path) -> tuple[int, int]:
+        name = path.name.lower()
+        spelling = list(SPLIT_WORDS).index(name) if name in SPLIT_WORDS else len(SPLIT_WORDS)
+        return _HELD_OUT.index(splits[path]), spelling
+
+    test = next(filter(_subfolders, sorted(held_out, key=preference)), None)
+    # A competition's test images have no labels. Validation images do, so these are misplaced.
+    if not test and (flat := [path for path in held_out if splits[path] != "test"]):
+        raise UsageError(
+            f"{flat[0]} is named as held out, but has no subfolders, so its images have no "
+            "classes. Sort them into a subfolder for each class, or move the folder away."
+        )
+    unused = [name for name, path in top.items() if path not in (trains[0], test)]
+    return _subfolders(trains[0]), _subfolders(test) if test else {}, unused
 
 
-def _refuse_splits_as_classes(top: dict[str, Path]) -> None:
-    """Folders such as seg_train and seg_test would otherwise become the classes."""
-    training = [path for name, path in top.items() if "train" in name.lower()]
-    held_out = [path for name, path in top.items() if re.search("test|val", name.lower())]
-    for train, test in itertools.product(training, held_out):
-        if train != test and _subfolders(train).keys() & _subfolders(test).keys():
-            raise UsageError(
-                f"{train} and {test} look like splits, not classes. Name them train and test."
-            )
+def _refuse_held_out_files(root: Path, classes: Iterable[Path], files: list[Path]) -> None:
+    """Such as cat/val/1.png or cat/test_1.png, among the training images."""
+    depth = len(next(iter(classes)).parts)
+    read, is_sure = {}, False
+    for file in files:
+        names = map(read_name, [*file.parts[depth:-1], file.stem])
+        marks = [name for name in names if {*name.splits} - {"train"} and not name.is_title]
+        read[file] = marks[0].splits[-1] if marks else "train"
+        is_sure |= any(mark.is_bare for mark in marks)
+    marked = sum(split != "train" for split in read.values())
+    # A word that every name has tells nothing apart, and a few random names will have one.
+    if len(set(read.values())) > 1 and (is_sure or 100 * marked >= len(files)):
+        raise UsageError(
+            f"Some training images in {root} are named as held out. The names were read so: "
+            f"{how_read(read, root)}. {_REMEDY}"
+        )
 
 
 def _images(folder: Path) -> Iterator[Path]:

@@ -6,6 +6,7 @@ import hashlib
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -16,13 +17,24 @@ from jaxtyping import Int, Shaped
 from pe_research.core.caching import cache_folder
 from pe_research.errors import UsageError
 from pe_research.tasks.image_task import Stream
+from pe_research.tasks.vision.data.decoding import FULL_RANGES, Range, extremes, scaled
 from pe_research.tasks.vision.data.source import ImageRecords
 
 T = TypeVar("T")
 Index = Shaped[np.ndarray, "records"]
 
 THREADS = min(16, os.cpu_count() or 1)
-_ENTRY = np.dtype([("digest", "<u8"), ("label", "<i4"), ("channels", "u1")])
+# What the fingerprint covers: a hash of each file's bytes, and what is known of it.
+IDENTITY = np.dtype([("digest", "<u8"), ("label", "<i4"), ("channels", "u1")])
+_ENTRY = np.dtype(
+    [
+        *IDENTITY.descr,
+        ("pixels", "<u8"),  # A hash, which is the same in any lossless format.
+        ("needs_float", "?"),
+        ("kind", "i1"),  # 0 for integers of more than 8 bits, 1 for floats, and otherwise -1.
+        ("extremes", "<f8", 2),
+    ]
+)
 _HELD_OUT_SHARE = 10  # One image in this many.
 _BLOCK = 128
 _NAMED = 10  # Of the unreadable images.
@@ -43,12 +55,16 @@ def in_blocks(function: Callable[[list[int]], T], numbers: Sequence[int]) -> Ite
 
 def index_of(source: ImageRecords) -> Index:
     """It is kept on disk, so that a large set is read through once on each machine."""
-    file = cache_folder("images") / f"index-1-{source.stamp}.npy"
+    file = cache_folder("images") / f"index-2-{source.stamp}.npy"
     with contextlib.suppress(Exception):  # A cache in any state is only slow.
         index = np.load(file)
         if index.dtype == _ENTRY and index.shape == (len(source),):
             return index
-    index = _scan(source)
+    if len(source) > 1000:
+        print(f"Checking the {len(source):,} images of {source.where}, once.", file=sys.stderr)
+    index = _scan(source, FULL_RANGES)
+    if (ranges := ranges_of(index)) != FULL_RANGES:
+        index = _scan(source, ranges)
     with contextlib.suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
@@ -57,7 +73,19 @@ def index_of(source: ImageRecords) -> Index:
     return index
 
 
-def _scan(source: ImageRecords) -> Index:
+def ranges_of(index: Index) -> tuple[Range, Range]:
+    """One for the whole set, so that a brighter image stays brighter."""
+
+    def of_kind(kind: int) -> Range:
+        found = index["extremes"][index["kind"] == kind]
+        if not len(found):
+            return FULL_RANGES[kind]
+        return Range.holding(float(found.min()), float(found.max()), is_float=bool(kind))
+
+    return of_kind(0), of_kind(1)
+
+
+def _scan(source: ImageRecords, ranges: tuple[Range, Range]) -> Index:
     index, faults = np.zeros(len(source), _ENTRY), {}
 
     def scan(numbers: list[int]) -> None:
@@ -65,14 +93,21 @@ def _scan(source: ImageRecords) -> Index:
             try:
                 if not 0 <= label < len(source.classes):
                     raise ValueError("it has no label")
-                index[number] = content_hash(data), label, source.decode(data).shape[-1]
+                pixels = scaled(found := source.decode(data), ranges)
+                is_deep = found.dtype != np.uint8
+                index[number] = (
+                    *(content_hash(data), label, pixels.shape[-1]),
+                    content_hash(repr(pixels.shape).encode() + pixels.tobytes()),
+                    pixels.dtype != np.uint8,
+                    found.dtype.kind == "f" if is_deep else -1,
+                    extremes(found) if is_deep else (0, 0),
+                )
             except Exception as error:  # Pillow raises many kinds.
                 faults[number] = f"\n  {source.describe(number)}: {error}"
 
-    if len(source) > 1000:
-        print(f"Checking the {len(source):,} images of {source.where}, once.", file=sys.stderr)
-    for _ in in_blocks(scan, range(len(source))):
-        pass
+    # Pillow's warnings name no file, and what matters among them is refused by name.
+    with warnings.catch_warnings(action="ignore"):
+        list(in_blocks(scan, range(len(source))))
     if faults:
         named = "".join(faults[number] for number in sorted(faults)[:_NAMED])
         raise UsageError(
@@ -82,13 +117,14 @@ def _scan(source: ImageRecords) -> Index:
     return index
 
 
-def split(source: ImageRecords, index: Index) -> dict[Stream, Int[np.ndarray, "_"]]:
-    """The records of each stream, in the order of their digests.
+def split(source: ImageRecords, index: Index) -> tuple[dict[Stream, Int[np.ndarray, "_"]], int]:
+    """The records of each stream, in the order of their digests, and how many were left out.
 
     Contents alone decide it, so names, shards and random generators do not, and the copies of an
-    image are never on both sides of a line drawn here.
+    image are never on both sides of a line drawn here. A test set that came with the data loses
+    the images that are trained on.
     """
-    order = np.lexsort((index["label"], index["digest"]))
+    order, pixels = np.lexsort((index["label"], index["digest"])), index["pixels"]
     train, test = order[order < source.training], order[order >= source.training]
     sizes = np.bincount(index["label"][train], minlength=len(source.classes))
     if not sizes.all():
@@ -99,8 +135,8 @@ def split(source: ImageRecords, index: Index) -> dict[Stream, Int[np.ndarray, "_
     shares, needed = np.maximum(sizes // _HELD_OUT_SHARE, 1), 2 if len(test) else 3
 
     def carve(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        distinct = train[np.unique(index["digest"][train], return_index=True)[1]]
-        free = distinct[~np.isin(index["digest"][distinct], index["digest"][test])]
+        distinct = train[np.sort(np.unique(pixels[train], return_index=True)[1])]
+        free = distinct[~np.isin(pixels[distinct], pixels[test])]
         labels, chosen = index["label"][free], []
         for label, share in enumerate(shares):
             members = np.flatnonzero(labels == label)
@@ -112,9 +148,14 @@ def split(source: ImageRecords, index: Index) -> dict[Stream, Int[np.ndarray, "_
                 )
             chosen.append(members[: min(share, max(1, len(members) // 3))])
         held = free[np.sort(np.concatenate(chosen))]
-        return train[~np.isin(index["digest"][train], index["digest"][held])], held
+        return train[~np.isin(pixels[train], pixels[held])], held
 
     if not len(test):
         train, test = carve(train, test)
+    if not len(unseen := test[~np.isin(pixels[test], pixels[train])]):
+        raise UsageError(
+            f"Nothing is left to score: every test image of {source.where} is also a training "
+            "image. Take them out of training, or remove the test set to have some held out."
+        )
     train, validation = carve(train, test)
-    return {"train": train, "validation": validation, "test": test}
+    return {"train": train, "validation": validation, "test": unseen}, len(test) - len(unseen)

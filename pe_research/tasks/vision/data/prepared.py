@@ -10,7 +10,7 @@ import numpy as np
 from pe_research.errors import UsageError
 from pe_research.tasks.data.tfds_sets import TfdsSet
 from pe_research.tasks.vision.data import decoding
-from pe_research.tasks.vision.data.source import Pixels, Record
+from pe_research.tasks.vision.data.source import Record, Samples
 
 _HELD_OUT = ("test", "validation", "valid", "val")  # The first with labels is the test set.
 
@@ -38,6 +38,7 @@ class TfdsRecords:
         # Some, such as ImageNet, keep their test labels secret.
         labelled = (s for s in _HELD_OUT if sizes.get(s) and self._records(s, [0])[0].label >= 0)
         self._splits = ["train", *itertools.islice(labelled, 1)]
+        self.skipped = [f"the split {split}" for split in sizes if split not in self._splits]
         self.training, self.stamp = sizes["train"], self._set.stamp
 
     def __len__(self) -> int:
@@ -62,9 +63,9 @@ class TfdsRecords:
             records.append(Record(data, label.int64_list.value[0]))
         return records
 
-    def decode(self, data: bytes) -> Pixels:
+    def decode(self, data: bytes) -> Samples:
         if self._is_encoded:
-            return decoding.decode(data)
+            return decoding.samples(data)
         data = zlib.decompress(data) if self._encoding == "zlib" else data
         return np.frombuffer(data, np.uint8).reshape(*self._image.shape[:2], -1)
 

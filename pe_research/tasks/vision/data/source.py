@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Shaped
 
-Pixels = UInt8[np.ndarray, "h w C"]  # With one channel or three.
+# As stored. Those of more than 8 bits may end in a channel of alpha.
+Samples = Shaped[np.ndarray, "h w C"]
+# With one channel or three, from 0 to 255: uint8, or float32 where 8 bits would lose depth.
+Pixels = Shaped[np.ndarray, "h w C"]
 
 
 class Record(NamedTuple):
@@ -18,12 +21,13 @@ class ImageRecords(Protocol):
     where: str  # A folder or a name, for messages.
     classes: list[str]
     training: int  # How many of the records are for training. The rest, if any, are for tests.
+    skipped: list[str]  # Folders or splits that are not used.
     stamp: str  # Is quick to find, and changes whenever the records do.
 
     def __len__(self) -> int: ...
 
     def read(self, numbers: Sequence[int]) -> list[Record]: ...
 
-    def decode(self, data: bytes) -> Pixels: ...
+    def decode(self, data: bytes) -> Samples: ...
 
     def describe(self, number: int) -> str: ...
