@@ -23,14 +23,14 @@ Rows = Int[Array, "Q"]
 def tapped(
     model: Model, weights: Weights, example: Example, ctx: Context, **changes: Callable[[Any], Any]
 ) -> dict[Point, list[Any]]:
-    """`Model.read`. Of an ensemble, the first member is read."""
+    """`Model.record`. Of an ensemble, it runs the first member."""
     if ensemble := ensemble_in(model.encoding):
         first = {name: values[0] for name, values in ensemble.members(model.dims).items()}
         weights = with_shared(weights, ensemble, first)
-    return model.read(weights, example, ctx, **changes)
+    return model.record(weights, example, ctx, **changes)
 
 
-def tokens_read(call: Call) -> int:
+def input_count(call: Call) -> int:
     """A decoder predicts nothing from its last slot, so nothing there was trained."""
     return len(call.k) - call.ctx.dims.causal
 
@@ -46,7 +46,7 @@ def activations(
     """Arrays by layer, in float32, for an example with no padding. Keys are never left out."""
     seen = tapped(model, weights, example, ctx, **changes)
     calls: list[Call] = seen["attention"]
-    count = tokens_read(calls[0])
+    count = input_count(calls[0])
     rows = jnp.arange(count) if rows is None else rows
     layers = [attention_of(call, rows) for call in calls]
     found = jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
@@ -58,7 +58,7 @@ def activations(
 
 def attention_of(call: Call, rows: Rows) -> dict[str, Array]:
     """One layer's vectors, as (tokens, H, Dh), and its scores, as (H, Q, K)."""
-    count, width = tokens_read(call), call.ctx.dims.head_width
+    count, width = input_count(call), call.ctx.dims.head_width
 
     def of_row(row: Int[Array, ""]) -> dict[str, Array]:
         found = stages(call.row(row))

@@ -168,13 +168,13 @@ class Lines(Chart):
         elif self.y_scale == "symlog":
             axes.set_yscale("symlog", linthresh=1)
             axes.yaxis.get_major_locator().set_params(numticks=8)  # type: ignore[call-arg]
-        places = part[self.x].unique()
+        xs = part[self.x].unique()
         if self.x_scale == "log":
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:g}")
-            if len(places) <= 8:
-                axes.set_xticks(places)
-        elif pd.api.types.is_integer_dtype(places):
+            if len(xs) <= 8:
+                axes.set_xticks(xs)
+        elif pd.api.types.is_integer_dtype(xs):
             axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
 
 

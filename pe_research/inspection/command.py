@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from pe_research.analysis.text import extended
+from pe_research.analysis.wording import extended
 from pe_research.core import Size
 from pe_research.core.caching import digest
 from pe_research.core.options import convert
@@ -82,20 +82,20 @@ def inspect(
     charts = {
         n + end: chart for n, found in findings.items() for end, chart in found.charts.items()
     }
-    place = f"{recipe.axis}\N{NO-BREAK SPACE}{size}"
+    at = f"{recipe.axis}\N{NO-BREAK SPACE}{size}"
+    about_size = f"{about}, {at}"
     figures = {
-        name: chart.figure(
-            f"{name}: {about}" + f", {place}" * (chart.x not in ("length", "tokens"))
-        )
+        name: chart.figure(f"{name}: {about if chart.x in ('length', 'tokens') else about_size}")
         for name, chart in charts.items()
     }
     images = {name: _png(figure) for name, figure in figures.items()}
-    notes = [f"Run {run_id}, seed {model.settings['seed']}, at {place}.", *subject.notes]
+    notes = [f"Run {run_id}, seed {model.settings['seed']}, at {at}.", *subject.notes]
     page = render_page(f"Inside {about}", notes, findings, skipped, images)
 
     # Each choice of options has a folder of its own, so that none overwrites another.
     options = [extension, size if size != recipe.trained[-1] else None, sorted(set(only))]
-    folder = Folder.at(workdir) / f"inspect/{run_id}{f'-{digest(options)[:8]}' * any(options)}"
+    suffix = f"-{digest(options)[:8]}" if any(options) else ""
+    folder = Folder.at(workdir) / f"inspect/{run_id}{suffix}"
     files = {f"{name}.png": image for name, image in images.items()}
     for name, chart in charts.items():
         files[f"{name}.csv"] = chart.table.to_csv(index=False, float_format="%.6g").encode()
@@ -112,7 +112,8 @@ def inspect(
 def _size(recipe: Recipe, length: int | None, resolution: Resolution | None) -> InputSize:
     given = {"length": length, "resolution": resolution}
     value = given.pop(recipe.axis)
-    for other in (name for name in given if given[name] is not None):
+    other, unwanted = given.popitem()
+    if unwanted is not None:
         raise UsageError(f"This run's inputs have a {recipe.axis}. Give that, not a {other}.")
     if value is None:
         value = recipe.trained[-1]

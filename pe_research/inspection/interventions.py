@@ -1,4 +1,4 @@
-"""Readings that change something in the pass, or follow a gradient through it."""
+"""Measurements that intervene in the forward pass, or take a gradient through it."""
 
 import dataclasses
 
@@ -12,8 +12,8 @@ from pe_research.inspection.activations import (
     Rows,
     activations,
     attention_of,
+    input_count,
     tapped,
-    tokens_read,
 )
 from pe_research.models import Model, Weights
 from pe_research.models.answering import answer_of
@@ -37,7 +37,7 @@ def influence(
 def profiles(
     model: Model, weights: Weights, example: Example, ctx: Context, rows: Rows
 ) -> dict[str, Array]:
-    """What the encoding alone makes of each pair of places, as (L, H, Q, K)."""
+    """What the encoding alone makes of each pair of positions, as (L, H, Q, K)."""
 
     def of_layer(call: Call) -> dict[str, Array]:
         def typical(array: Array) -> Array:
@@ -67,27 +67,26 @@ def added_vectors(
     zeros = jnp.zeros_like(seen["stream"][0])
     added = [c.encoding.qk_input(c.params, zeros, c.ctx) for c in seen["attention"]]
     vectors = jnp.stack([seen["stream"][0], *added]).astype(jnp.float32)
-    return {"added": vectors[:, : tokens_read(seen["attention"][0])]}
+    return {"added": vectors[:, : input_count(seen["attention"][0])]}
 
 
-def turned_channels(
+def rotated_channels(
     model: Model, weights: Weights, example: Example, ctx: Context, rows: Rows
 ) -> dict[str, Array]:
-    """What `qkv` makes of a key that is 1 in one channel, as (L, Dh, Q, H, Dh), at true places."""
+    """What `qkv` makes of each one-hot key at the true positions, as (L, Dh, Q, H, Dh)."""
 
     def of_layer(call: Call) -> Array:
         plain = call.ctx.with_keys(pos=call.ctx.keys.coords)
 
-        def turned(unit: Float[Array, "Dh"]) -> Array:
+        def rotated(unit: Float[Array, "Dh"]) -> Array:
             keys = jnp.broadcast_to(unit, call.k.shape)
-            return call.encoding.qkv(call.params, keys, keys, call.v, plain)[1][
-                rows, :, : len(unit)
-            ]
+            _, k, _ = call.encoding.qkv(call.params, keys, keys, call.v, plain)
+            return k[rows, :, : len(unit)]
 
-        return jax.vmap(turned)(jnp.eye(model.dims.head_width)).astype(jnp.float32)
+        return jax.vmap(rotated)(jnp.eye(model.dims.head_width)).astype(jnp.float32)
 
     calls = tapped(model, weights, example, ctx)["attention"]
-    return {"turned": jnp.stack([of_layer(call) for call in calls])}
+    return {"rotated": jnp.stack([of_layer(call) for call in calls])}
 
 
 def shifted_attention(
@@ -120,6 +119,22 @@ def shifted_attention(
         hooked=lambda pair: tuple(rounded(array, rounds[0]) for array in pair),
     )
     return {"attention": found["attention"], "visible": found["visible"]}
+
+
+def padding_pattern(
+    model: Model, weights: Weights, example: Example, ctx: Context
+) -> dict[str, Array]:
+    """By layer, row and column, how far `block` on a crop is from `block` on the whole."""
+    seen, patterns = tapped(model, weights, example, ctx), []
+    for call, x in zip(seen["attention"], seen["stream"][:-1], strict=True):
+        whole, x = call.ctx, x.astype(jnp.float32)
+        inner = tuple(slice(side // 4, side - side // 4) for side in whole.grid)
+        crop = whole.to_grid(x)[inner]
+        small = whole.with_grid(crop.shape[:-1])
+        padded = small.to_grid(call.encoding.block(call.params, small.from_grid(crop), small))
+        real = whole.to_grid(call.encoding.block(call.params, x, whole))[inner]
+        patterns.append(abs(real - padded).mean(-1))
+    return {"pattern": jnp.stack(patterns)}
 
 
 def answered(

@@ -11,7 +11,7 @@ from pe_research.inspection.charts import Chart
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    reading: str  # How to read the charts.
+    caption: str  # What the charts show.
     charts: dict[str, Chart]  # By the end of their file names.
     summary: str = ""  # The main numbers, in words.
 

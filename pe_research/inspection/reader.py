@@ -1,4 +1,4 @@
-"""Runs readings over batches of one length or resolution, a few examples at a time."""
+"""Runs a model over validation examples of one length or resolution, a few examples at a time."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ _TOKENS_AT_ONCE = 2048
 _MOST_AT_ONCE = 16
 
 # Takes the model, its weights, an example and its context, and then any arrays of its own.
-Reading = Callable[..., dict[str, Array]]
+Measurement = Callable[..., dict[str, Array]]
 Arrays = dict[str, np.ndarray]
 
 
@@ -39,7 +39,7 @@ class Reader:
         return jax.device_get(self.recipe.validation_batch(self.size, self.count))
 
     @functools.cached_property
-    def placeless(self) -> Example:
+    def shuffled(self) -> Example | None:
         return self.recipe.shuffled(self.examples)
 
     @functools.cached_property
@@ -58,7 +58,7 @@ class Reader:
 
     @functools.cached_property
     def coords(self) -> Float[np.ndarray, "K A"]:
-        """The true place of each token that is read. A class token has none, and gets NaN."""
+        """The true position of each input token. A class token has none, and gets NaN."""
         dims = self.model.dims
         if not self.grid:
             return np.arange(self.recipe.tokens(self.size) - dims.causal, dtype=float)[:, None]
@@ -67,40 +67,42 @@ class Reader:
 
     @functools.cached_property
     def rows(self) -> Int[np.ndarray, "Q"]:
-        """The tokens that are measured: all, or one at random from each of `MOST_ROWS` runs."""
+        """The tokens that are measured: all, or one at random from each of `MOST_ROWS` ranges."""
         edges = np.linspace(0, len(self.coords), min(len(self.coords), MOST_ROWS) + 1).astype(int)
-        if self.model.dims.class_token:  # It is a run by itself, so that it is always measured.
+        if self.model.dims.class_token:  # It is a range by itself, so that it is always measured.
             edges[1] = 1
         return np.random.default_rng(0).integers(edges[:-1], edges[1:]).astype(np.int32)
 
     def activations(self, batch: Example, count: int, *names: str, rows: Any = None) -> Arrays:
-        return self.read(taking(*names), batch, count, self.rows if rows is None else rows)
+        return self.measure(taking(*names), batch, count, self.rows if rows is None else rows)
 
-    def read(self, reading: Reading, batch: Example, count: int, *arguments: Any) -> Arrays:
-        """The reading of the first `count` examples, stacked."""
-        parts = list(self.chunks(reading, batch, count, *arguments))
+    def measure(
+        self, measurement: Measurement, batch: Example, count: int, *arguments: Any
+    ) -> Arrays:
+        """The measurement of the first `count` examples, stacked."""
+        parts = list(self.chunks(measurement, batch, count, *arguments))
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     def chunks(
-        self, reading: Reading, batch: Example, count: int, *arguments: Any
+        self, measurement: Measurement, batch: Example, count: int, *arguments: Any
     ) -> Iterator[Arrays]:
         count = min(count, len(batch.tokens))
         size = min(count, _MOST_AT_ONCE, max(1, _TOKENS_AT_ONCE // self.recipe.tokens(self.size)))
         for first in range(0, count, size):
             # The last chunk wraps round, so that one program serves all.
             numbers = np.arange(first, first + size, dtype=np.int32) % count
-            static = reading, self.model, self.random_positions
+            static = measurement, self.model, self.random_positions
             found = _over_batch(*static, self.weights, some(batch, numbers), numbers, *arguments)
             yield {name: np.asarray(array)[: count - first] for name, array in found.items()}
 
 
 @functools.cache
-def taking(*names: str) -> Reading:
-    def reading(*arguments: Any) -> dict[str, Array]:
+def taking(*names: str) -> Measurement:
+    def measurement(*arguments: Any) -> dict[str, Array]:
         found = activations(*arguments)
         return {name: found[name] for name in names}
 
-    return reading
+    return measurement
 
 
 def _context(model: Model, random_positions: bool, example: Example, number: Any) -> Context:
@@ -111,7 +113,7 @@ def _context(model: Model, random_positions: bool, example: Example, number: Any
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _over_batch(
-    reading: Reading,
+    measurement: Measurement,
     model: Model,
     random_positions: bool,
     weights: Weights,
@@ -121,6 +123,6 @@ def _over_batch(
 ) -> dict[str, Array]:
     def one(example: Example, number: Int[Array, ""]) -> dict[str, Array]:
         ctx = _context(model, random_positions, example, number)
-        return reading(model, weights, example, ctx, *arguments)
+        return measurement(model, weights, example, ctx, *arguments)
 
     return jax.vmap(one, (per_example(), 0))(batch, numbers)

@@ -14,9 +14,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from pe_research.core import Context, Example, Keys, Params, Queries, Scores
+from pe_research.core import Context, Example, Keys, Params, Queries, Scores, UsageError
 from pe_research.core.composition import Composed, compose
 from pe_research.models.answering import Model, Weights
+from pe_research.models.block import Block
+from pe_research.models.transformer import Transformer
 
 # Hooks for which there is no rule.
 UNEXPLAINED = (
@@ -56,9 +58,9 @@ class _Gated(Composed):
     ) -> tuple[Queries, Keys, Keys]:
         if not super().overrides("qkv"):
             return q, k, v
-        # A turn is a sum of products with the tables of cos and sin, which take half.
+        # A rotation is a sum of products with the tables of cos and sin, which take half.
         q, k, v = super().qkv(params, q, k, v, ctx)
-        gate = self.gates["turned"][:, None, None]
+        gate = self.gates["rotated"][:, None, None]
         return (q + _fixed(q) * ctx.select(gate)) / 2, (k + _fixed(k) * gate) / 2, v
 
     def dot(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
@@ -76,9 +78,15 @@ class _Gated(Composed):
 
 
 def _with_fixed_divisor(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """Intercepts every Flax layer, since one with no rule would lose relevance unseen."""
     norm = context.module
-    if not isinstance(norm, nn.LayerNorm) or context.method_name != "__call__":
+    if isinstance(norm, Transformer | Block | nn.Dense) or context.method_name != "__call__":
         return call(*args, **kwargs)
+    if not (isinstance(norm, nn.LayerNorm) and norm.use_scale and norm.use_bias):
+        raise UsageError(
+            f"pe_lrp has no relevance rule for the {type(norm).__name__} {norm.name}. Add one in "
+            "pe_research/inspection/relevance.py, or choose other diagnostics with --only."
+        )
     centred, own = args[0] - args[0].mean(-1, keepdims=True), norm.variables["params"]
     divisor = jnp.sqrt(jnp.mean(centred**2, -1, keepdims=True) + norm.epsilon)
     return centred / _fixed(divisor) * own["scale"] + own["bias"]
@@ -99,7 +107,7 @@ def relevance(model: Model, weights: Weights, example: Example, ctx: Context) ->
         with nn.intercept_methods(_with_fixed_divisor):
             return changed.logits(weights, example, ctx, 1)[0].max()
 
-    gates = dict.fromkeys(["content", "added", "turned", "biased"], jnp.ones(size))
+    gates = dict.fromkeys(["content", "added", "rotated", "biased"], jnp.ones(size))
     gates |= dict.fromkeys(["logits", "weights"], jnp.ones(()))
     value, (found, grads) = jax.value_and_grad(logit, (0, 1))(gates, weights)
     shares = jax.tree.leaves_with_path(jax.tree.map(jnp.vdot, weights, grads))
@@ -107,7 +115,7 @@ def relevance(model: Model, weights: Weights, example: Example, ctx: Context) ->
     return {
         "logit": value,
         "content": found["content"],
-        "position": found["added"] + found["turned"] + found["biased"],
+        "position": found["added"] + found["rotated"] + found["biased"],
         "biases": jnp.array([share for path, share in shares if is_bias(path)]).sum(),
         "softmax": found["weights"] - found["logits"],
     }

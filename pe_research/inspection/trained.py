@@ -43,9 +43,9 @@ class TrainedModel:
         )
 
     def activations(self, prompt: Prompt, answer: Sequence[int] = ()) -> dict[str, np.ndarray]:
-        """The states, queries, keys, values and weights in the pass that `apply` makes."""
+        """The states, queries, keys, values and attention weights of the pass of `apply`."""
         if self._recipe.model_settings.kind == "field":
-            raise UsageError("A field has no attention to read. Use `apply`.")
+            raise UsageError("A field has no attention to show. Use `apply`.")
         example = self._example(prompt, answer)
         found = _activations(self._model, self._random_positions, self.weights, example)
         return {name: np.asarray(found[name]) for name in PUBLIC}

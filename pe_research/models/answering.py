@@ -12,10 +12,11 @@ import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Dims, Encoding, Example
-from pe_research.core.attention import Call, Sharpness, sharpness
+from pe_research.core.attention import Call, Sharpness, sharpness, stages
+from pe_research.core.composition import parts_of
+from pe_research.core.extension import Rereading
 from pe_research.core.taps import Point, Recorder
 from pe_research.models.ensemble import Ensembled, ensemble_in
-from pe_research.models.rereading import reread
 from pe_research.models.settings import ModelSettings
 from pe_research.models.transformer import Cache, Transformer, head
 
@@ -44,11 +45,13 @@ class Model(abc.ABC):
     input_vocab: int
     output_vocab: int
     query_block: int | None = None
-    remat: bool = False  # Whether a gradient keeps only each block's input.
+    remat: bool = False  # Whether blocks are rematerialized in the backward pass.
     train_tokens: int = Dims.train_tokens
     pretrain_tokens: int | None = None
     extended_last: bool = False
     train_grid: tuple[int, ...] | None = None
+    module: type[Transformer] = Transformer
+    tag_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Of one token's real-valued tags.
 
     @property
     def dims(self) -> Dims:
@@ -69,19 +72,20 @@ class Model(abc.ABC):
     @property
     def _transformer(self) -> Transformer:
         sizes = self.blank + 1, self.output_vocab, self.query_block
-        return Transformer(self.settings, self.encoding, *sizes, self.remat)
+        return self.module(self.settings, self.encoding, *sizes, self.remat)
 
     def init(self, key: PRNGKeyArray) -> Weights:
-        """New weights. Those outside the encoding depend on the key alone."""
+        """New parameters. Those outside the encoding depend on the key alone."""
         tags = {tag: jnp.zeros(1, int) for tag in self.encoding.needs_tags}
-        ctx = Context.at(jnp.zeros(1), self.dims, key=key).with_keys(tags=tags)
+        tags |= {name: jnp.zeros((1, *shape)) for name, shape in self.tag_shapes}
+        ctx = Context.at(jnp.zeros((1, self.dims.axes)), self.dims, key=key).with_keys(tags=tags)
         return self.network.init(key, ctx)["params"]
 
     @abc.abstractmethod
     def logits(
         self, weights: Weights, example: Example, ctx: Context, slots: int
     ) -> Float[Array, "slots classes"]:
-        """Logits for the first `slots` answer tokens. The example must have room for them."""
+        """Teacher-forced logits for the first `slots` answer tokens, which must fit the example."""
 
     def logits_by_slot(
         self, weights: Weights, example: Example, ctx: Context, slots: int
@@ -113,16 +117,16 @@ class Model(abc.ABC):
 
     def sharpness(self, weights: Weights, example: Example, ctx: Context) -> Sharpness[Array]:
         """Of the attention in the pass that `logits` makes, as a mean over the layers."""
-        calls: list[Call] = self.read(weights, example, ctx)["attention"]
+        calls: list[Call] = self.record(weights, example, ctx)["attention"]
         layers = [sharpness(*call, self.query_block) for call in calls]
         return jax.tree.map(lambda *values: jnp.stack(values).mean(), *layers)
 
-    def read(
+    def record(
         self, weights: Weights, example: Example, ctx: Context, **changes: Callable[[Any], Any]
     ) -> dict[Point, list[Any]]:
         """What passes each tap, for every token. `changes` rewrite the values at some of them."""
         recorder = Recorder(changes)
-        # No value can be carried out of a recomputed block.
+        # No value can be carried out of a rematerialized block.
         model = dataclasses.replace(self, remat=False)
         model._whole_pass(weights, example, ctx.replace(_tap=recorder))
         return recorder.seen
@@ -133,11 +137,21 @@ class Model(abc.ABC):
 
     def reread(self, weights: Weights, ctx: Context) -> Context:
         """The context after any method that looks at the prompt first."""
-        # Methods rank places by small differences of attention, which bfloat16 would reorder.
+        # Methods rank positions by small differences of attention, which bfloat16 would reorder.
         exact = dataclasses.replace(self.settings, dtype="float32")
         network = self._transformer.clone(remat=False, settings=exact)
         fixed = {"params": jax.lax.stop_gradient(weights)}
-        return reread(self.encoding, ctx, functools.partial(network.apply, fixed))
+
+        def attention(changed: Context) -> Float[Array, "L K"]:
+            recorder = Recorder({})
+            network.apply(fixed, changed.replace(_tap=recorder))
+            calls: list[Call] = recorder.seen["attention"]
+            rows = [stages(call.row(ctx.answer_start - 1)).weights for call in calls]
+            return jnp.stack(rows).mean(1)[:, 0]
+
+        for part in () if ctx.is_reread else parts_of(self.encoding, Rereading):
+            ctx = part.reread(ctx, attention)
+        return ctx.replace(is_reread=True)
 
     def _without_answer(self, example: Example, ctx: Context) -> Context:
         return ctx.with_keys(ids=jnp.where(example.is_known, ctx.keys.ids, self.blank))
@@ -222,9 +236,9 @@ class Decoder(Model):
         choose: Callable[[Int[Array, ""], Float[Array, "classes"]], Int[Array, ""]],
         tags_of: Callable[[Int[Array, "T"]], dict[str, Array]] | None = None,
     ) -> Int[Array, "T"]:
-        """The ids of `ctx`, with those from slot `first` on chosen in turn, using a cache."""
+        """The ids of `ctx`, with those from slot `first` on chosen one by one, using a KV cache."""
         ctx = self.reread(weights, ctx)
-        # Only the cache is needed. What it holds of later slots is hidden until it is rewritten.
+        # Only the KV cache is needed. Its later slots are masked until they are rewritten.
         _, cache = self._apply(weights, ctx, None, (0, 1))
 
         def advance(slot: Array, carry: tuple[Array, Cache]) -> tuple[Array, Cache]:

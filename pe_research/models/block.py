@@ -1,5 +1,6 @@
-"""The Transformer block that every model is made of."""
+"""The Transformer block that every model is made of, and its layers."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
@@ -7,12 +8,41 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from pe_research.core import Context, Encoding, Params, attend
-from pe_research.models.layers import dense, dropout, layer_norm
+from pe_research.core import Context, Encoding, Params, attend, derive
 from pe_research.models.settings import ModelSettings
 
-# One layer's raw records of every token. Hooks transform them anew at each use.
+# One layer's KV cache. It holds raw keys and values, which hooks transform anew at each use.
 LayerCache = dict[str, Array]
+
+
+def dense(inputs: int, outputs: int, dtype: str, name: str, bias: bool = True) -> nn.Dense:
+    """Initialised as in the randomized-encodings study."""
+    # Flax's default widens the distribution to make up for its truncation; the study does not.
+    init = nn.initializers.truncated_normal(1 / math.sqrt(inputs))
+    return nn.Dense(
+        outputs, use_bias=bias, kernel_init=init, dtype=dtype, dot_general=_product, name=name
+    )
+
+
+def _product(x: Float[Array, "... I"], kernel: Float[Array, "I O"], *_: Any, **__: Any) -> Array:
+    """`x @ kernel`, in the form whose gradient XLA gives to its fast CPU library in a loop."""
+    return jnp.inner(x, kernel.T)
+
+
+def layer_norm(dtype: str, name: str) -> nn.LayerNorm:
+    return nn.LayerNorm(epsilon=1e-5, dtype=dtype, name=name)
+
+
+def dropout(x: Float[Array, "Q D"], rate: float, site: str, ctx: Context) -> Float[Array, "Q D"]:
+    """Dropout keyed by slot, so that padding, query blocks and the KV cache change no mask."""
+    if rate == 0:
+        return x
+    key = derive(ctx.example_key, f"dropout {site} {ctx.layer}")
+
+    def kept(index: Array) -> Array:
+        return jax.random.bernoulli(derive(key, index), 1 - rate, x.shape[1:])
+
+    return jnp.where(jax.vmap(kept)(ctx.queries.index), x / (1 - rate), 0)
 
 
 class Block(nn.Module):
@@ -30,7 +60,7 @@ class Block(nn.Module):
         cache: LayerCache | None,
         wanted: tuple[ArrayLike, int] | None,
     ) -> tuple[Float[Array, "Q D"], Float[Array, "Q H F"], LayerCache]:
-        """Reads the rows of `ctx`, and takes any others from `cache`.
+        """Computes the rows of `ctx`, and takes any others from the KV cache.
 
         `wanted`, a start and a count, narrows the rows that come out.
         """
@@ -41,7 +71,7 @@ class Block(nn.Module):
         records: LayerCache = {}
 
         def record(name: str, rows: Array) -> Any:
-            """The record of the whole sequence, with the new rows in place."""
+            """The cached array of the whole sequence, with the new rows written in."""
             if cache is not None:
                 first = ctx.queries.index[0]
                 rows = jax.lax.dynamic_update_slice_in_dim(cache[name], rows, first, axis=0)

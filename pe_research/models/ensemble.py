@@ -25,7 +25,7 @@ def with_shared(weights: dict[str, Any], part: Encoding, params: Params) -> dict
 
 @dataclasses.dataclass(frozen=True)
 class Ensembled:
-    """Stands in for `network`. Each member has a cache of its own, and all read the same tokens."""
+    """Stands in for `network`. Each member has its own KV cache, and all read the same tokens."""
 
     network: Transformer
     ensemble: Ensemble

@@ -5,7 +5,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 
 from pe_research.core import Context, Dims, Encoding, Example
 from pe_research.models.answering import Model, Weights
@@ -36,9 +36,8 @@ class CoordinateNetwork(nn.Module):
             at = here.locate(params, ctx, layer)
             z = nn.Dense(width, kernel_init=init, name=f"block{layer}")(here.block(params, x, at))
             x = here.activation(params, z, at)
-        return 0.5 + nn.Dense(self.channels, kernel_init=nn.initializers.normal(0.01), name="head")(
-            x
-        )
+        head = nn.Dense(self.channels, kernel_init=nn.initializers.normal(0.01), name="head")
+        return 0.5 + head(x)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +48,6 @@ class Field(Model):
     separators = 0
 
     axes: int
-    tag_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
     @property
     def dims(self) -> Dims:
@@ -62,11 +60,6 @@ class Field(Model):
     @property
     def network(self) -> Any:
         return CoordinateNetwork(self.settings, self.encoding, self.output_vocab)
-
-    def init(self, key: PRNGKeyArray) -> Weights:
-        tags = {name: jnp.zeros((1, *shape)) for name, shape in self.tag_shapes}
-        ctx = Context.at(jnp.zeros((1, self.axes)), self.dims, key=key).with_keys(tags=tags)
-        return self.network.init(key, ctx)["params"]
 
     def logits(
         self, weights: Weights, example: Example, ctx: Context, slots: int

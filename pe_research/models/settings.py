@@ -46,7 +46,7 @@ class ModelSettings(Options):
     def dims(self) -> Dims:
         return Dims(
             width=self.width,
-            heads=self.heads,
+            heads=1 if self.kind == "field" else self.heads,
             layers=self.layers,
             causal=self.kind == "decoder",
             axes=2 if self.kind == "vit" else 1,

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from pe_research.core import Context, Encoding, Params
-from pe_research.models.block import Block, LayerCache
-from pe_research.models.layers import dense, dropout, layer_norm
+from pe_research.models.block import Block, LayerCache, dense, dropout, layer_norm
 from pe_research.models.settings import ModelSettings
 
 Cache = list[LayerCache]
@@ -32,22 +31,16 @@ class Transformer(nn.Module):
     def __call__(
         self, ctx: Context, cache: Cache | None = None, wanted: tuple[ArrayLike, int] | None = None
     ) -> tuple[Float[Array, "Q classes"], Cache]:
-        """Float32 logits for the rows of `ctx`, or for those `wanted` of them, and the new cache.
+        """Float32 logits for the rows of `ctx`, or for those `wanted` of them, and the KV cache.
 
-        Without a cache, the rows of `ctx` must be the whole sequence.
+        Without `cache`, the rows of `ctx` must be the whole sequence.
         """
         settings, encoding = self.settings, self.encoding
         tree = self.param("encoding", encoding.init_all, ctx.dims)
 
         params = encoding.params_at(tree, None)
         at_input = encoding.locate(params, ctx, None)
-        init = nn.initializers.truncated_normal(0.02)
-        table = self.param("embedding", init, (self.vocab, settings.width))
-        if self.vocab > LARGE_VOCAB:
-            x = jnp.asarray(table)[ctx.queries.ids]
-        else:  # A product, because the gradient of a gather is a slow scatter.
-            x = jnp.matmul(jax.nn.one_hot(ctx.queries.ids, self.vocab), table, precision="highest")
-        x = ctx.tap("tokens", x * math.sqrt(settings.width))
+        x = ctx.tap("tokens", self.embedded(ctx))
         if encoding.overrides("embed"):  # The study drops inputs only if positions were added.
             x = dropout(encoding.embed(params, x, at_input), settings.dropout, "input", at_input)
         state = encoding.start_state(params, at_input)
@@ -55,6 +48,16 @@ class Transformer(nn.Module):
             settings, encoding, tree, x, state, ctx, self.query_block, self.remat, cache, wanted
         )
         return x if self.headless else head(settings, self.classes)(x), cache
+
+    def embedded(self, ctx: Context) -> Float[Array, "Q D"]:
+        """The input of each row. A modality whose inputs are not token ids overrides this."""
+        init = nn.initializers.truncated_normal(0.02)
+        table = self.param("embedding", init, (self.vocab, self.settings.width))
+        if self.vocab > LARGE_VOCAB:
+            x = jnp.asarray(table)[ctx.queries.ids]
+        else:  # A product, because the gradient of a gather is a slow scatter.
+            x = jnp.matmul(jax.nn.one_hot(ctx.queries.ids, self.vocab), table, precision="highest")
+        return x * math.sqrt(self.settings.width)
 
 
 def head(settings: ModelSettings, classes: int) -> nn.Dense:

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 from pe_research.core import Context, Encoding, Example
 from pe_research.models.answering import Model, Weights
-from pe_research.models.layers import dense, dropout
+from pe_research.models.block import dense, dropout
 from pe_research.models.settings import ModelSettings
 from pe_research.models.transformer import run_blocks
 

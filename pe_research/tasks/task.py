@@ -80,7 +80,9 @@ class Task(Named):
             return f"it must set {' and '.join(missing)}"
         if cls.metric not in ("accuracy", "exact_match"):
             return "`metric` must be 'accuracy' or 'exact_match'"
-        if cls.problem is Task.problem and (cls.sample is Task.sample or cls.solve is Task.solve):
+        incomplete = cls.sample is Task.sample or cls.solve is Task.solve
+        # A task with no input tokens is of another modality, whose recipe makes its examples.
+        if incomplete and cls.problem is Task.problem and getattr(cls, "input_vocab", None) != 0:
             return "it must define `sample` and `solve`, or `problem`"
         if cls.shift_axis and cls.shifted is Task.shifted:
             return "it has a `shift_axis`, so it must define `shifted`"

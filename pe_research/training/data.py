@@ -8,10 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from pe_research.core import Example, derive, make_key
+from pe_research.core import Example, UsageError, derive, make_key
 from pe_research.training.settings import TrainSettings
 
 _STEPS_AT_ONCE = 4096
+
+
+def unpadded_example(tokens: Int[Array, "T"], answer_start: int, tags: dict[str, Array]) -> Example:
+    """A sequence whose tokens from `answer_start` on are all trained and scored."""
+    index = jnp.arange(len(tokens))
+    return Example(
+        tokens=tokens,
+        coords=index[:, None].astype(jnp.float32),
+        scored=index >= answer_start,
+        tags=tags,
+        answer_start=jnp.asarray(answer_start),
+        length=jnp.asarray(len(tokens)),
+    )
+
+
+def checked_ids(tokens: Any, vocab: int, name: str) -> Int[np.ndarray, "T"]:
+    ids = np.asarray(tokens)
+    is_whole = ids.ndim == 1 and (not ids.size or np.issubdtype(ids.dtype, np.integer))
+    if not is_whole or ((ids < 0) | (ids >= vocab)).any():
+        raise UsageError(f"The {name} must be one list of token ids, each from 0 to {vocab - 1}.")
+    return ids.astype(np.int32)
 
 
 def per_example(varying: Any = 0, shared: Any = None) -> Example:
@@ -49,6 +70,11 @@ def chosen(batch: Example, numbers: Int[Array, "b"]) -> Example:
     return jax.tree.map(jax.tree.map, cut, batch)
 
 
+def some(batch: Example, numbers: Any) -> Example:
+    """The examples of a batch that `numbers` indexes."""
+    return jax.tree.map(jax.tree.map, per_example(lambda a: a[numbers], lambda a: a), batch)
+
+
 def trimmed(example: Example, size: int) -> Example:
     """The example in the `size` slots of a smaller bucket. An image has no padding."""
     if example.patches is not None:
@@ -80,8 +106,3 @@ def lengths_between(train: TrainSettings, start: int, stop: int) -> Int[np.ndarr
 @functools.partial(jax.jit, static_argnums=0)
 def _lengths_from(train: TrainSettings, first: int) -> Int[Array, "S"]:
     return jax.vmap(functools.partial(length_at, train))(first + jnp.arange(_STEPS_AT_ONCE))
-
-
-def some(batch: Example, numbers: Any) -> Example:
-    """The examples of a batch that `numbers` indexes."""
-    return jax.tree.map(jax.tree.map, per_example(lambda a: a[numbers], lambda a: a), batch)

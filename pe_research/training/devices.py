@@ -149,7 +149,7 @@ def fit(
     batch_size: int,
     budget: DeviceBudget,
 ) -> Program:
-    """The program for the fewest passes that stay within `room`."""
+    """The program for the fewest passes that stay within `budget`."""
     if budget.cores:
         placement = Placement.of(members, batch_size, budget)
         return Program(compile_for(placement), placement, budget)

@@ -95,7 +95,9 @@ class Evaluator:
         def totals(parts: list[Weights], case: Case) -> Float[np.ndarray, "parts P ..."]:
             def measure(batch: Example, place: Place) -> Float[np.ndarray, "P B ..."]:
                 report(case.size)
-                return np.concatenate(program.map(parts, repeat(batch), repeat(place)))
+                rows = program.map(parts, repeat(batch), repeat(place))
+                # An accelerator has one part, and joining would wait for it.
+                return np.concatenate(rows) if len(rows) > 1 else rows[0]
 
             return np.stack(np.split(recipe.totals(case, settings, feed, measure), len(parts)))
 

@@ -162,7 +162,9 @@ class _Examples:
     def _inputs(
         self, params: Params, weights: Weights, example: Example, ctx: Context
     ) -> Float[Array, "L T D"]:
-        calls = self.model.read(with_shared(weights, self.part, params), example, ctx)["attention"]
+        calls = self.model.record(with_shared(weights, self.part, params), example, ctx)[
+            "attention"
+        ]
         inputs = jnp.stack([call.ctx.keys.x for call in calls]).astype(jnp.float32)
         return inputs[:, : inputs.shape[1] - ctx.dims.causal]
 

@@ -1,10 +1,11 @@
-"""Which weights `train.only` leaves to be trained."""
+"""Which parameters `train.only` leaves to be trained."""
 
+import re
 from typing import Any
 
 import jax
 
-from pe_research.core import make_key
+from pe_research.core import UsageError, make_key
 from pe_research.errors import unknown
 from pe_research.models import Weights
 from pe_research.training.recipe import Recipe
@@ -20,16 +21,22 @@ _GROUP_OF = {layer: group for group, layers in _LAYERS.items() for layer in laye
 
 
 def _group(path: tuple[Any, ...]) -> str:
-    """A weight of the encoding belongs to its part."""
+    """A parameter of the encoding belongs to its part."""
     names = [entry.key for entry in path]
     if names[0] == "encoding":
         return names[-1].partition(".")[0]
-    # A field's hidden layers are blocks with nothing named inside.
-    return next((_GROUP_OF[name] for name in names if name in _GROUP_OF), "mlp")
+    if known := [name for name in names if name in _GROUP_OF]:
+        return _GROUP_OF[known[0]]
+    if re.fullmatch(r"block\d+/(kernel|bias)", "/".join(names)):  # A field's hidden layer.
+        return "mlp"
+    raise UsageError(
+        f"train.only cannot tell which group the parameter {'/'.join(names)} is in. Add its layer "
+        "to _LAYERS in pe_research/training/frozen.py, or remove train.only."
+    )
 
 
 def unless_frozen(recipe: Recipe, free: Weights, frozen: Weights) -> Weights:
-    """The weights that are trained from `free`, and the others from `frozen`."""
+    """The parameters that are trained from `free`, and the others from `frozen`."""
     if not (only := recipe.train.only):
         return free
     return jax.tree.map_with_path(lambda path, a, b: a if _group(path) in only else b, free, frozen)

@@ -1,4 +1,4 @@
-"""One member's optimizer. Its rate, decay and clipping norm are traced."""
+"""One member's optimizer. Its learning rate, weight decay and clipping norm are traced."""
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ def schedule(train: TrainSettings) -> optax.Schedule:
 
 
 def decayed(recipe: Recipe, weights: Weights) -> Weights:
-    """Which weights AdamW decays: matrices and tables, unless the encoding exempts them."""
+    """Which parameters AdamW decays: matrices and tables, unless the encoding exempts them."""
     return jax.tree.map_with_path(
         lambda path, a: a.ndim > 1 and path[-1].key not in recipe.encoding.no_decay, weights
     )
@@ -33,18 +33,18 @@ def decayed(recipe: Recipe, weights: Weights) -> Weights:
 def optimizer(recipe: Recipe, member: Member) -> optax.GradientTransformation:
     train, share = recipe.train, schedule(recipe.train)
 
-    def rate(step: optax.ScalarOrSchedule) -> jax.Array:
+    def learning_rate(step: optax.ScalarOrSchedule) -> jax.Array:
         return member.learning_rate * share(step)
 
     if train.optimizer == "adamw":
         adam = optax.adamw(
-            rate,
+            learning_rate,
             train.beta1,
             train.beta2,
             weight_decay=member.weight_decay,
             mask=lambda weights: decayed(recipe, weights),
         )
     else:
-        adam = optax.adam(rate, train.beta1, train.beta2)
+        adam = optax.adam(learning_rate, train.beta1, train.beta2)
     norm = jnp.where(member.clip_norm > 0, member.clip_norm, jnp.inf)
     return optax.chain(optax.clip_by_global_norm(norm), adam)

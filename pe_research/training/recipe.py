@@ -2,17 +2,20 @@
 
 import abc
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Encoding, Example, Setup, UsageError
+from pe_research.core.composition import compose
 from pe_research.core.resolution import Resolution
-from pe_research.models import Model, ModelSettings, Weights
+from pe_research.models import Model, ModelSettings, Weights, build_model
 from pe_research.models.answering import answer_of
 from pe_research.models.transformer import LARGE_VOCAB
 from pe_research.tasks import Task
@@ -27,6 +30,7 @@ Measure = Callable[[Example, Place], Float[np.ndarray, "P B ..."]]
 
 HEAD_BLOCK = 2**23  # Logits of a large vocabulary that one member holds at a time.
 _MOST = 2**24
+_DEFAULT_FACTORS = (0.5, 1, 1.5, 2, 3, 4)  # Of the training length.
 
 
 class Case(NamedTuple):
@@ -50,7 +54,8 @@ class Score(NamedTuple):
 class Recipe(abc.ABC):
     """A task, an encoding, a model and its training. `Member` overrides some of `train`.
 
-    A subclass is a modality, and is used for every task of its `task_type`.
+    A subclass is a modality, and is used for every task of its `task_type`. The defaults are those
+    of token sequences, whose size is a length.
     """
 
     task_type: ClassVar[type[Task]]
@@ -69,28 +74,37 @@ class Recipe(abc.ABC):
     pretrain_grid: tuple[int, ...] | None = None
     extended_last: bool = False  # As in `Dims`.
 
-    if TYPE_CHECKING:  # A modality defines it as a cached property.
-
-        @property
-        def model(self) -> Model: ...
+    @functools.cached_property
+    def model(self) -> Model:
+        vocabs = self.task.input_vocab, self.task.output_vocab
+        model = build_model(self.model_settings, self.encoding, *vocabs)
+        tokens = _slots(self.trained_on or self.task, self.train.max_length) + model.separators
+        return dataclasses.replace(
+            model,
+            train_tokens=tokens,
+            pretrain_tokens=self.pretrain_tokens,
+            extended_last=self.extended_last,
+        )
 
     # Sizes.
 
     @property
-    @abc.abstractmethod
     def trained(self) -> Sequence[InputSize]:
         """The sizes that occur in training, from the smallest."""
+        return [getattr(self.train, "max_length" if self.axis == "length" else self.axis)]
 
-    @abc.abstractmethod
     def tokens(self, size: InputSize) -> int:
         """The slots that an example of this size fills."""
+        return _slots(self.task, int(size)) + self.model.separators
 
-    @abc.abstractmethod
-    def answer_slots(self, size: InputSize) -> int: ...
+    def answer_slots(self, size: InputSize) -> int:
+        return self.task.answer_length(int(size))
 
-    @abc.abstractmethod
     def default_sizes(self, settings: EvalSettings, multiple: int) -> list[Any]:
         """Where to test if the config does not say. `multiple` suits every run of the sweep."""
+        if self.axis == "resolution":
+            return settings.default_resolutions(self.train.resolution, multiple)
+        return [math.ceil(factor * self.train.max_length) for factor in _DEFAULT_FACTORS]
 
     @property
     def size_multiple(self) -> int:
@@ -105,14 +119,29 @@ class Recipe(abc.ABC):
 
     # Refusals, on the host.
 
-    @abc.abstractmethod
-    def check_size(self, size: InputSize) -> None:
-        """Raises `UsageError` unless the task and the encoding can take this size."""
-
     def check(self, settings: EvalSettings) -> None:
         """Raises `UsageError` unless the model can be trained, and evaluated as `settings` ask."""
-        for size in (self.trained[-1], *self.tested(settings)):
-            self.check_size(size)
+        longest = max(settings.lengths or ())
+        self.check_up_to(max(longest, self.train.max_length))
+        for value in settings.shifts_of(self.task):
+            self.shifted(value).check_size(longest)
+
+    def check_size(self, size: InputSize) -> None:
+        """Raises `UsageError` unless the task and the encoding can take this size."""
+        self.check_up_to(int(size))
+
+    def check_up_to(self, longest: int) -> None:
+        self.task.check(longest)
+        tokens = max(self.tokens(longest), self.model.train_tokens)
+        self.require_few(tokens, f"tokens at length {longest}")
+        self.require_few(self.task.input_vocab, "symbols")
+        self.check_span(
+            tokens, f"{self.task.spec} at length {longest} has {tokens} tokens, its answer included"
+        )
+
+    def check_span(self, tokens: int, situation: str) -> None:
+        setup = Setup(dims=self.model.dims, span=tokens, tags=self.task.tag_names)
+        self.check_encoding(setup, situation)
 
     def notes(self, settings: EvalSettings) -> set[str]:
         """What a user should hear if it holds for every run of a sweep."""
@@ -129,6 +158,11 @@ class Recipe(abc.ABC):
             raise UsageError(f"{error} (Encoding {self.encoding.spec}; {situation}.)") from None
 
     # Batches.
+
+    @property
+    def without_encoding(self) -> Self:
+        """Batches do not depend on the encoding, so what makes them is cached under this."""
+        return dataclasses.replace(self, encoding=compose(), extended_last=False)
 
     @abc.abstractmethod
     def training_feed(self, placement: Placement) -> Feed:
@@ -152,9 +186,9 @@ class Recipe(abc.ABC):
         """One example by which to tell whether the model's code has changed."""
         return self.validation_batch(size, 1)
 
-    def shuffled(self, batch: Example) -> Example:
-        """Inputs for `inspect` whose content says nothing about their position."""
-        return batch
+    def shuffled(self, batch: Example) -> Example | None:
+        """Inputs whose content says nothing about their position. Some diagnostics need them."""
+        return None
 
     def example_of(self, prompt: Prompt, answer: Sequence[int], blanks: int) -> tuple[Example, int]:
         """A user's input as an example, and its first blank slot. JAX would clamp a bad index."""
@@ -178,7 +212,8 @@ class Recipe(abc.ABC):
 
     @property
     def chance(self) -> float:
-        return self.task.chance
+        """On long inputs, a guess never matches exactly."""
+        return 0.0 if self.task.metric == "exact_match" else self.task.chance
 
     def eval_modes(self, size: InputSize, settings: EvalSettings) -> Sequence[str]:
         """How the model is evaluated at a size. Each mode gives a curve of its own."""
@@ -285,3 +320,7 @@ class Recipe(abc.ABC):
         cached = 4 * model.layers if model.kind == "decoder" else 0
         per_row = (4 + model.mlp_ratio + cached) * model.width + 2 * model.heads * queries
         return self.tokens(size) * per_row
+
+
+def _slots(task: Task, length: int) -> int:
+    return task.prompt_length(length) + task.answer_length(length)

@@ -10,9 +10,9 @@ from pe_research.training.recipe import InputSize, Recipe
 
 # A micro-batch has about this many numbers in its residual stream, which suits a core's cache...
 _STREAM = 576 * 64
-# ...and at least this many tokens, or reading the weights would outweigh using them.
+# ...and at least this many tokens, or loading the parameters would outweigh using them.
 _FEWEST_TOKENS = 576
-_ROWS_RECOMPUTED = 64  # The most queries whose attention weights are held at a time.
+_ROWS_RECOMPUTED = 64  # With rematerialization, the most queries that attend at a time.
 ROWS_IN_CACHE = 256  # Longer inputs are scored in query blocks of at most this many rows.
 
 

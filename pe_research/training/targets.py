@@ -92,7 +92,7 @@ def collectives(program: jax.stages.Compiled) -> list[str]:
 
 
 def largest_population(population: Population) -> tuple[int, int]:
-    """The most members at once within their room: found by compiling, and scaled up from that."""
+    """The most members at once within their budget: found by compiling, and scaled up from that."""
     budget, placement = population.budget, population.placement
     chips = len(budget.devices or ())
 

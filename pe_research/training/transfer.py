@@ -34,7 +34,7 @@ def carried_over(trained: Weights, recipe: Recipe, seeds: Sequence[int]) -> Weig
     fresh = jax.tree.map(lambda *arrays: np.stack(arrays), *map(init, seeds))
     old = trained["encoding"]
     encoding = {
-        place: {name: old[place].get(name, new) for name, new in params.items()}
-        for place, params in fresh.items()
+        layer: {name: old[layer].get(name, new) for name, new in params.items()}
+        for layer, params in fresh.items()
     }
     return {**trained, "encoding": encoding}

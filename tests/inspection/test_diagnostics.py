@@ -18,9 +18,9 @@ from inspected import (
     subject_of,
     tables,
 )
+from noise_text import Noise, recipe_of
 from numpy.testing import assert_allclose
 from scipy import special, stats
-from test_text_scoring import Noise, recipe_of
 
 from pe_research.analysis import diagnostics as measures
 from pe_research.core import Encoding
@@ -257,7 +257,7 @@ def test_the_decomposition_finds_two_dimensions_of_position(planted):
     spectrum = found["-spectrum"].query("stream == 'input' and line == 'position'").singular_value
     assert_allclose(spectrum[:2], np.linalg.svd(table, compute_uv=False)[:2], rtol=0.01)
     shares = found[""].query("blocks_passed == 0").set_index("part").share_of_variance
-    tokens = 4 * planted.reader.weights["embedding"][planted.reader.placeless.tokens[:, :12]]
+    tokens = 4 * planted.reader.weights["embedding"][planted.reader.shuffled.tokens[:, :12]]
     position, content = table.var(0).sum(), tokens.var((0, 1)).sum()
     assert 1 - shares["position"] == pytest.approx(content / (position + content), rel=0.01)
     assert shares["context"] / (1 - shares["position"]) == pytest.approx(1 / 12, rel=0.2)
@@ -361,7 +361,7 @@ def test_frequencies_are_found_where_they_are_used(encoding, kind, frequencies):
     assert (pairs[1].pair_of[:, ::2] == pairs[1].pair_of[:, 1::2]).all()
 
 
-def test_massive_values_are_read_before_the_turn(rope):
+def test_massive_values_are_read_before_the_rotation(rope):
     found = tables(rope, "massive_values")[""].query("massive")
     assert found[["vector", "head", "channel", "pair"]].values.tolist() == [
         ["q", 1, 7, 3],

@@ -1,12 +1,15 @@
 """Relevance is conserved, and padding leaves its pattern only at the border."""
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from inspected import model_of, subject_of
 
+from pe_research.errors import UsageError
 from pe_research.inspection.diagnostics import DIAGNOSTICS, diagnose
 from pe_research.inspection.relevance import relevance
+from pe_research.models import block
 
 
 def parts(spec, kind="decoder", **overrides):
@@ -15,7 +18,7 @@ def parts(spec, kind="decoder", **overrides):
     weights = jax.tree.map(lambda a: a + random.normal(0, 0.05, a.shape).astype("f"), model.weights)
     model.weights.update(weights)  # So that there are biases.
     reader = subject_of(model).reader
-    return reader.read(relevance, reader.examples, 4)
+    return reader.measure(relevance, reader.examples, 4)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +37,12 @@ def test_with_no_encoding_position_gets_nothing():
 
 def test_a_hook_with_no_rule_is_named():
     assert "logits" in diagnose(subject_of(model_of("cope")), ["pe_lrp"])[1]["pe_lrp"]
+
+
+def test_a_norm_with_no_rule_is_an_error(monkeypatch):
+    monkeypatch.setattr(block, "layer_norm", lambda dtype, name: nn.RMSNorm(name=name))
+    with pytest.raises(UsageError, match="no relevance rule for the RMSNorm norm1"):
+        diagnose(subject_of(model_of("alibi")), ["pe_lrp"])
 
 
 def test_padding_shows_within_the_reach_of_the_convolution_only():

@@ -1,5 +1,6 @@
 """The ViT, its batches, its configs and its sweeps."""
 
+import dataclasses
 import json
 
 import jax
@@ -14,13 +15,13 @@ from pe_research.core import Context, Dims, make_key
 from pe_research.errors import UsageError
 from pe_research.sweep import run_sweep
 from pe_research.sweep.expansion import expand
-from pe_research.tasks import View
 from pe_research.tasks.vision.data.originals import ORIGINALS
 from pe_research.tasks.vision.three_cell import ThreeCell
+from pe_research.training import host
 from pe_research.training.devices import DeviceBudget
-from pe_research.training.modalities import images as image_modality
-from pe_research.training.modalities.images import ImageBatcher, patches_of
+from pe_research.training.modalities.images import patches_of
 from pe_research.training.population import Population
+from pe_research.training.settings import TrainSettings
 
 
 def test_patches_and_their_coordinates_are_in_the_same_order():
@@ -35,9 +36,11 @@ def test_patches_and_their_coordinates_are_in_the_same_order():
 def test_crops_and_flips_give_every_shift_and_mirror_image():
     images = np.zeros((400, 5, 7, 1), np.uint8)
     images[:, 2, 1] = 255
-    source = ImageBatcher(View((5, 7), (5, 7), 1), crop=1, flip=True)
-    batch = jax.jit(source.batch)(make_key(0), images, np.zeros((400, 1), int))
-    places = {tuple(place[1:3]) for place in np.argwhere(batch.patches).tolist()}
+    recipe = expand(VIT).runs[0].recipe()
+    recipe = dataclasses.replace(recipe, train=TrainSettings(crop=1, flip=True))
+    keys = jax.random.split(make_key(0), 400)
+    moved, _ = jax.jit(jax.vmap(recipe.augmented))(keys, images, np.zeros(400))
+    places = {tuple(place[1:3]) for place in np.argwhere(moved).tolist()}
     assert places == {(row, column) for row in (1, 2, 3) for column in (0, 1, 2, 4, 5, 6)}
 
 
@@ -52,7 +55,7 @@ def test_only_an_encoding_tells_a_vit_where_patches_are_and_nothing_tells_it_lab
 
         def logits(image, label, recipe=recipe):
             key = make_key(0)
-            example = ImageBatcher(recipe.view("8x12")).example(key, image, label)
+            example = recipe.example(image, label)
             ctx = Context.of(example, recipe.model.dims, key=key, example_key=key)
             return recipe.model.logits(recipe.model.init(key), example, ctx, 6)
 
@@ -73,7 +76,7 @@ def test_a_member_trains_as_it_would_alone_whatever_the_chunks(monkeypatch):
         return np.concatenate(found, 1)
 
     together = losses([3, 5, 3], 12)
-    monkeypatch.setattr(image_modality, "_CHUNK_BYTES", 2 * 8 * 8 * 8 * 3)  # Two steps.
+    monkeypatch.setattr(host, "_CHUNK_BYTES", 2 * 8 * 8 * 8 * 3)  # Two steps.
     np.testing.assert_allclose(together[1], losses([5], 5, 12)[0], atol=1e-5)
     np.testing.assert_allclose(together[0], together[2], atol=1e-6)
     assert abs(together[0] - together[1]).min() > 1e-4

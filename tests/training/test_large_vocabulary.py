@@ -41,7 +41,7 @@ def scorer(recipe, length=11):
     known = recipe, EvalSettings(), length, StepOptions()
 
     def score(weights, windows, place):
-        return evaluation.score_batch(*known, weights, recipe._batch_of(windows), place)
+        return evaluation.score_batch(*known, weights, recipe.lay_out(windows), place)
 
     return jax.jit(score)
 

@@ -1,7 +1,6 @@
 """How language models are fed and scored, whatever the text comes from."""
 
 import collections
-import dataclasses
 import itertools
 import math
 
@@ -9,57 +8,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from noise_text import Noise, recipe_of
 from tiny import TINY
 
 from pe_research.core import Context, make_key
-from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
-from pe_research.models import ModelSettings
 from pe_research.sweep.expansion import expand
-from pe_research.tasks import TextTask
 from pe_research.tasks.text.text import Text
 from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.evaluation import Evaluator
 from pe_research.training.memory import scoring_bytes
-from pe_research.training.modalities import make_recipe
-from pe_research.training.modalities.text import text_example, windows
-from pe_research.training.settings import EvalSettings, TrainSettings
+from pe_research.training.modalities.text import text_example
+from pe_research.training.settings import EvalSettings
+from pe_research.training.windows import windows
 
-WAYS = ("non_overlapping", "sliding", "last_tokens")
-STREAMS = ("train", "validation", "test")
-
-
-@dataclasses.dataclass(frozen=True)
-class Noise(TextTask):
-    """Each stream has ids of its own: 0 to 3, 4 to 7, and 8 to 11."""
-
-    name = "noise"
-    token_bytes = np.array([1, 2, 3] * 4 + [1])
-    ends_sentence = np.arange(13) == 2
-
-    size: int = 200
-
-    def tokens(self, stream):
-        number = STREAMS.index(stream)
-        return 4 * number + np.random.default_rng(number).integers(4, size=self.size)
+MODES = ("non_overlapping", "sliding", "last_tokens")
 
 
-def recipe_of(encoding="alibi", task=None, train=(), **model):
-    small = {"kind": "decoder", "layers": 1, "width": 16, "heads": 2, "dropout": 0.0}
-    return make_recipe(
-        task or Noise(),
-        parse_encoding(encoding),
-        ModelSettings(**small | model),
-        TrainSettings(**{"max_length": 8, "batch_size": 4} | dict(train)),
-    )
-
-
-@pytest.mark.parametrize("eval_mode", WAYS)
+@pytest.mark.parametrize("eval_mode", MODES)
 def test_the_same_tokens_are_scored_at_every_length_and_each_once(eval_mode):
     random = np.random.default_rng(0)
     for _ in range(30):
         span, stride, last = random.integers([60, 0, 1], [400, 6, 6]).tolist()
-        settings = EvalSettings(windows=WAYS, stride=stride or None, last_tokens=last)
+        settings = EvalSettings(windows=MODES, stride=stride or None, last_tokens=last)
         seen = []
         for length in random.integers(5, 60, 4).tolist():
             ends, counts = windows(eval_mode, length, span, settings)
@@ -72,7 +43,7 @@ def test_the_same_tokens_are_scored_at_every_length_and_each_once(eval_mode):
 def test_scores_are_those_of_a_plain_loop_over_windows():
     recipe, length, span = recipe_of(), 10, 47
     settings = EvalSettings(
-        lengths=(length,), windows=WAYS, tokens=span, stride=3, last_tokens=2, batch_size=4
+        lengths=(length,), windows=MODES, tokens=span, stride=3, last_tokens=2, batch_size=4
     )
     model, task = recipe.model, recipe.task
     stacked = jax.jit(jax.vmap(lambda seed: model.init(make_key(seed))))(np.arange(2))
@@ -90,12 +61,12 @@ def test_scores_are_those_of_a_plain_loop_over_windows():
         return -float(log_chances(context)[length - 1 - back % step, stream[-1 - back]])
 
     evaluator = Evaluator(recipe, settings, DeviceBudget(1e9))
-    for eval_mode, step in zip(WAYS, (length, 3, 32), strict=True):
+    for eval_mode, step in zip(MODES, (length, 3, 32), strict=True):
         backs = [n for n in range(span) if eval_mode != "last_tokens" or n % 32 < 2]
         assert recipe.examples(eval_mode, settings) == len(backs)
         scores = evaluator.score(stacked, [length], eval_mode=eval_mode)
         assert len(scores) == 2 * (1 + length * (eval_mode == "non_overlapping"))
-        for split, _, metrics, position in scores:
+        for split, _, metrics, position, _ in scores:
             stream = task.tokens(split)
             own = [n for n in backs if position in (None, length - n % step)]
             total = sum(nats(stream, back, step) for back in own)
@@ -180,8 +151,8 @@ def test_the_span_is_stored_in_the_protocol(settings, span):
         ({"lengths": (150,), "windows": ("sliding",)}, "too short .* needs 225"),
         ({"lengths": (8,), "tokens": 300}, "too short .* or eval.tokens"),
         ({"lengths": (8, 64), "tokens": 32}, "less than one window of 64"),
-        ({"lengths": (8, 64), "windows": WAYS}, r"last_tokens \(16\) exceeds the test length 8"),
-        ({"lengths": (32,), "windows": WAYS, "stride": 33}, r"stride \(33\) exceeds"),
+        ({"lengths": (8, 64), "windows": MODES}, r"last_tokens \(16\) exceeds the test length 8"),
+        ({"lengths": (32,), "windows": MODES, "stride": 33}, r"stride \(33\) exceeds"),
         ({"lengths": (8,), "stride": 4}, "Add 'sliding' to eval.windows"),
     ],
 )
@@ -193,7 +164,7 @@ def test_scoring_that_cannot_be_done_is_refused(settings, message):
 def test_settings_that_do_not_suit_text_are_refused():
     with pytest.raises(UsageError, match=r"Set model.kind to 'decoder'"):
         recipe_of(kind="encoder")
-    with pytest.raises(UsageError, match=r"train.min_length has no effect on text"):
+    with pytest.raises(UsageError, match=r"train.min_length has no effect on noise"):
         recipe_of(train={"min_length": 2})
     with pytest.raises(UsageError, match=r"200 training tokens, fewer than"):
         recipe_of(train={"max_length": 300}).check(EvalSettings(lengths=(8,)))

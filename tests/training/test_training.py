@@ -218,7 +218,7 @@ def scores_of(weights, lengths, recipe=RECIPE, cores=0, **settings):
         EvalSettings(**{"examples": 24, "batch_size": 16} | settings),
         DeviceBudget(AMPLE, cores=cores),
     )
-    return {(split, n): metrics for split, n, metrics, _ in evaluator.score(weights, lengths)}
+    return {(score.split, score.size): score.metrics for score in evaluator.score(weights, lengths)}
 
 
 def test_a_score_depends_on_the_protocol_and_not_on_bucket_blocks_or_company(together, monkeypatch):

@@ -1,4 +1,4 @@
-"""Each diagnostic joins a reading of the model to a measure and a chart."""
+"""Each diagnostic runs the model, applies a measure of `analysis.diagnostics`, and charts it."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,6 @@ from pe_research.inspection.diagnostics import (
     attention,
     channels,
     fields,
-    padding,
     profiles,
     relevance,
     retrieval,
@@ -39,7 +38,7 @@ _IN_ORDER: list[Callable[[Subject], Finding]] = [
     retrieval.lost_in_the_middle,
     retrieval.attention_basin,
     relevance.pe_lrp,
-    padding.ppp,
+    profiles.ppp,
 ]
 _FOR_FIELDS: list[Callable[[Subject], Finding]] = [
     fields.fitted_field,

@@ -1,4 +1,4 @@
-"""Where the heads look."""
+"""Attention maps, and their entropy and distance."""
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,7 @@ from pe_research.inspection.reader import Arrays
 from pe_research.training.recipe import InputSize
 
 _MOST_SIZES = 6
-_TOKENS_READ = 2**14  # At each length.
+_MOST_TOKENS = 2**14  # At each length.
 
 
 def attention_maps(subject: Subject) -> Finding:
@@ -31,20 +31,22 @@ def attention_maps(subject: Subject) -> Finding:
             cells = weights[:, :, query, first:].reshape(*weights.shape[:2], *reader.grid)
             table = tidy({"weight": cells}, layer=None, head=None, row=None, column=None)
             charts[suffix] = _maps(table, "column", "row")
-        place = ", column ".join(f"{x:g}" for x in reader.coords[reader.rows[row]])
-        more = " The second figure is for the class token." * (len(charts) > 1)
-        return Finding(f"The weights of the patch in row {place}, in one image.{more}", charts)
+        position = ", column ".join(f"{x:g}" for x in reader.coords[reader.rows[row]])
+        more = " The second figure is for the class token." if first else ""
+        return Finding(
+            f"The attention weights of the patch in row {position}, in one image.{more}", charts
+        )
     # With fewer rows than tokens, a cell sums the keys up to its row's, so the diagonal stays one.
     starts = np.append(0, reader.rows[:-1] + 1)
     summed, seen = (np.add.reduceat(a, starts, axis=-1) for a in (weights, visible))
     rows = reader.rows
     table = tidy({"weight": summed}, layer=None, head=None, query=rows, key=rows)
-    reading = "Each head's weights on one example. Grey keys are hidden."
+    caption = "Each head's attention weights on one example. Grey keys are masked."
     if len(rows) < len(reader.coords):
-        reading += " A cell sums the keys since the one before."
-    if start := int(reader.examples.answer_start) * bool(reader.recipe.task.prompt_length(1)):
-        reading += f" The answer starts at token {start}."
-    return Finding(reading, {"": _maps(table[seen.ravel() > 0], "key", "query")})
+        caption += " A cell sums the keys since the one before."
+    if reader.recipe.task.prompt_length(1):
+        caption += f" The answer starts at token {reader.examples.answer_start}."
+    return Finding(caption, {"": _maps(table[seen.ravel() > 0], "key", "query")})
 
 
 def _maps(table: pd.DataFrame, x: str, y: str) -> Heat:
@@ -55,8 +57,8 @@ def attention_by_length(subject: Subject) -> Finding:
     recipe = subject.reader.recipe
     sizes, left_out = _sizes(subject)
     x = "length" if recipe.axis == "length" else "tokens"
-    place = {size: int(size) if x == "length" else recipe.tokens(size) for size in sizes}
-    tables = [_spread(subject.at(size)).assign(**{x: place[size]}) for size in sizes]
+    position = {size: int(size) if x == "length" else recipe.tokens(size) for size in sizes}
+    tables = [_spread(subject.at(size)).assign(**{x: position[size]}) for size in sizes]
     chart = Lines(
         pd.concat(tables, ignore_index=True),
         *(x, "value"),
@@ -65,17 +67,15 @@ def attention_by_length(subject: Subject) -> Finding:
         down="measure",
         references=("uniform",),
         x_scale="log",
-        trained=place.get(recipe.trained[-1]),
+        trained=position.get(recipe.trained[-1]),
     )
-    reading = (
-        "Each head's mean entropy in nats, and the mean distance over which it sends its weight, "
-        "beside those of equal weights on all visible keys."
+    caption = (
+        "Each head's mean entropy in nats, and its mean attention distance, beside those of "
+        "uniform attention over the visible keys."
     )
     if subject.dims.causal or subject.dims.class_token:
-        reading += (
-            " Heads rest spare weight on token 0, so that is shown apart and has no distance."
-        )
-    return Finding(reading, {"": chart}, left_out)
+        caption += " Token 0 is often an attention sink, so it is shown apart and has no distance."
+    return Finding(caption, {"": chart}, left_out)
 
 
 def _sizes(subject: Subject) -> tuple[list[InputSize], str]:
@@ -98,7 +98,7 @@ def _sizes(subject: Subject) -> tuple[list[InputSize], str]:
 
 def _spread(subject: Subject) -> pd.DataFrame:
     reader = subject.reader
-    count = min(subject.few, max(_TOKENS_READ // len(reader.coords), 1))
+    count = min(subject.few, max(_MOST_TOKENS // len(reader.coords), 1))
     found = finite(reader.activations(reader.examples, count, "attention", "visible"))
     weights = _with_uniform(found)
     values = {
@@ -121,33 +121,33 @@ def _with_uniform(found: Arrays) -> Float[np.ndarray, "N L H+1 Q K"]:
 
 def attention_by_offset(subject: Subject) -> Finding:
     require(len(subject.reader.coords) > 2, "It needs at least 3 tokens. Inspect a larger input.")
-    reading = (
-        "The mean weight on the key at each offset from the query. A head that follows a fixed "
-        "offset has a peak near 1. The furthest offsets occur for few queries."
+    caption = (
+        "The mean attention weight at each offset of the key from the query. A head with a "
+        "fixed offset has a peak near 1. The furthest offsets occur for few queries."
     )
     counted = subject.heads["visible"][:, :, :1] & ~np.isnan(subject.distance)
     if subject.reader.grid:
         table = by_offset(subject, subject.heads["attention"], counted, "weight")
-        return Finding(reading, {"": _maps(table, "column_offset", "row_offset")})
+        return Finding(caption, {"": _maps(table, "column_offset", "row_offset")})
     table = by_offset(subject, _with_uniform(subject.heads), counted, "weight")
     table["head"] = (
         table["head"].astype(object).mask(table["head"] == subject.dims.heads, "uniform")
     )
     if subject.dims.causal:
-        reading += (
+        caption += (
             " The previous token is at -1, and token 0 is left out. Even uniform weights fall with "
             "distance, since only late queries reach far and they see more keys."
         )
     chart = Lines(table, "offset", "weight", line="head", across="layer", references=("uniform",))
-    return Finding(reading, {"": chart})
+    return Finding(caption, {"": chart})
 
 
 def by_offset(subject: Subject, values: np.ndarray, counted: np.ndarray, name: str) -> pd.DataFrame:
     """The means of (N, L, H, Q, K) values, for the offsets that are visible."""
     offsets, means = mean_by(values, subject.offset, counted)
     table = tidy({name: means}, layer=None, head=None, offset=None)
-    places = offsets[table.pop("offset")].astype(int).T
+    by_axis = offsets[table.pop("offset")].astype(int).T
     names = ["row_offset", "column_offset"] if subject.reader.grid else ["offset"]
-    for column, place in reversed(list(zip(names, places, strict=True))):
-        table.insert(2, column, place)
+    for column, offset in reversed(list(zip(names, by_axis, strict=True))):
+        table.insert(2, column, offset)
     return table.dropna(ignore_index=True)

@@ -21,8 +21,8 @@ def positional_neurons(subject: Subject) -> Finding:
     rates = [(layer > 0).mean(0) for layer in neurons]
     table = _ranked(scores, "information", "layer", names)
     return Finding(
-        "What a neuron's being on or off tells of position, in nats, on placeless inputs. The "
-        "second figure shows where each layer's most telling neurons fire, however weak they are.",
+        "The mutual information between a neuron's firing and position, in nats, on shuffled "
+        "inputs. The second figure shows where each layer's top neurons fire, however weak.",
         {
             "": Lines(table, "rank", "information", line="layer", x_scale="log"),
             "-top": _curves(subject, rates, best, "firing_rate", "neuron", names),
@@ -40,15 +40,16 @@ def positional_channels(subject: Subject) -> Finding:
         # Outliers that track position come first, whatever else explains more.
         priority = layer.explained + layer.index.isin(tracking)
         shown.append(priority.nlargest(_SHOWN).index)
-        outliers += [f"{name}: {', '.join(map(str, tracking))}"] * bool(len(tracking))
+        if len(tracking):
+            outliers.append(f"{name}: {', '.join(map(str, tracking))}")
     counts = [(layer.explained > _TRACKS).sum() for layer in scores]
     table, means = _ranked(scores, "explained", "stream", names), stream.mean(1)
     # A channel's constant part would take up the whole scale.
     excess = list(means - means.mean(1, keepdims=True))
     return Finding(
-        "The share of each residual channel's variance that position explains, on placeless "
-        "inputs. The second figure shows the leading channels' mean at each place, less that over "
-        f"all places. An outlier is more than {OUTLIER:g} times as large as the median channel.",
+        "The share of each residual channel's variance that position explains, on shuffled "
+        "inputs. The second figure shows the leading channels' mean at each position, less the "
+        f"overall mean. An outlier is more than {OUTLIER:g} times as large as the median channel.",
         {
             "": Lines(table, "rank", "explained", line="stream", x_scale="log", y_range=(0, 1.02)),
             "-top": _curves(subject, excess, shown, "excess_mean", "channel", names),
@@ -75,9 +76,9 @@ def _curves(
     """The chosen columns of each layer's (T, channels) array."""
     tables = []
     for name, curve, numbers in zip(names, curves, chosen, strict=True):
-        table = tidy({value: curve[:, numbers].T}, rank=range(1, len(numbers) + 1), place=None)
+        table = tidy({value: curve[:, numbers].T}, rank=range(1, len(numbers) + 1), index=None)
         axes = ["row", "column"] if subject.reader.grid else ["token"]
-        table[axes] = subject.coords[table.pop("place")].astype(int)
+        table[axes] = subject.coords[table.pop("index")].astype(int)
         tables.append(table.assign(**{unit: numbers[table["rank"] - 1], "layer": name}))
     table = pd.concat(tables, ignore_index=True)
     if not subject.reader.grid:

@@ -39,15 +39,15 @@ def fitted_field(subject: Subject) -> Finding:
     grid, example, ctx = _on_a_slice(subject, 2)
     fitted = subject.reader.model.logits(subject.reader.weights, example, ctx, 0).clip(0, 1)
     values = np.array([example.values, fitted]).mean(-1).reshape(2, *grid)
-    reading = "The true field and the model's, as a mean over channels."
+    caption = "The true field and the model's, as a mean over channels."
     if len(grid) == 1:
         table = tidy({"value": values}, field=["true", "fitted"], point=None)
         return Finding(
-            reading, {"": Lines(table, "point", "value", line="field", references=("true",))}
+            caption, {"": Lines(table, "point", "value", line="field", references=("true",))}
         )
     table = tidy({"value": values}, field=["true", "fitted"], row=None, column=None)
     chart = Heat(table, "column", "row", value="value", across="field")
-    return Finding(f"{reading} Any third axis is held in the middle.", {"": chart})
+    return Finding(f"{caption} Any third axis is held in the middle.", {"": chart})
 
 
 def distance_preservation(subject: Subject) -> Finding:

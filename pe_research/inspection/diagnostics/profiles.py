@@ -5,10 +5,10 @@ import pandas as pd
 
 from pe_research.analysis import diagnostics as measures
 from pe_research.analysis.diagnostics.arrays import unit
-from pe_research.inspection import interventions as experiments
+from pe_research.inspection import interventions
 from pe_research.inspection.charts import Chart, Heat, Lines, Scale, tidy
 from pe_research.inspection.diagnostics.attention import by_offset
-from pe_research.inspection.diagnostics.subject import Subject, finite, require
+from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
 from pe_research.inspection.page import Finding
 
 _FLAT = 1e-4  # Less than this, or than this share of a large profile, is rounding.
@@ -17,7 +17,8 @@ _TERMS = {
     "bias": "Bias is what the encoding adds to the logit, as a mean over real examples.",
     "similarity": "Similarity is the logit, without any bias, when every query and key is the "
     "head's mean query, so that only position sets them apart. That at offset 0 is subtracted.",
-    "weight": "Weight is what this encoding's stand-in for the softmax makes of such tokens.",
+    "weight": "Weight is the attention weight that the encoding's replacement for the softmax "
+    "gives such tokens.",
 }
 
 
@@ -26,7 +27,7 @@ def bias_profile(subject: Subject) -> Finding:
     terms = [term for term in hooks if subject.overrides(*hooks[term])]
     require(terms, "The encoding does not act on the attention's logits.")
     reader, charts = subject.reader, dict[str, Chart]()
-    found = reader.read(experiments.profiles, reader.examples, subject.few, reader.rows)
+    found = reader.measure(interventions.profiles, reader.examples, subject.few, reader.rows)
     for term in terms:
         table = by_offset(subject, found[term], found["visible"], term)
         heads = table.groupby(["layer", "head"])[term]
@@ -42,17 +43,17 @@ def bias_profile(subject: Subject) -> Finding:
             heat = Heat(table, *axes, value=term, across="head", down="layer", scale="signed")
             charts[f"-{term}"] = heat
     require(charts, "What the encoding does to the logits is the same at every offset.")
-    reading = " ".join(_TERMS[suffix[1:]] for suffix in charts)
+    caption = " ".join(_TERMS[suffix[1:]] for suffix in charts)
     if "-bias" in charts and subject.overrides("logits"):
-        reading += " This encoding also rewrites whole logits, and the bias is read before that."
-    return Finding(f"By the key's offset from the query. {reading}", charts)
+        caption += " This encoding also rewrites whole logits, and the bias is taken before that."
+    return Finding(f"By the key's offset from the query. {caption}", charts)
 
 
 def position_similarity(subject: Subject) -> Finding:
     reason = "The encoding adds no vector that depends on position to the tokens."
     require(subject.overrides("embed", "qk_input"), reason)
     reader, rows = subject.reader, subject.reader.rows
-    added = finite(reader.read(experiments.added_vectors, reader.examples, 1))["added"][0]
+    added = finite(reader.measure(interventions.added_vectors, reader.examples, 1))["added"][0]
     names = ["input", *(f"before q and k, {name}" for name in subject.layer_names)]
     sites: dict[str, np.ndarray] = {}
     for name, vectors in zip(names, added[:, int(subject.dims.class_token) :], strict=True):
@@ -61,12 +62,12 @@ def position_similarity(subject: Subject) -> Finding:
             sites[name] = unit(vectors)
     require(sites, reason)
     stacked = np.stack(list(sites.values()))
-    reading = "The cosine between the vectors that the encoding adds at two places, in one example."
+    caption = "The cosine of the vectors that the encoding adds at two positions in an example."
     if not reader.grid:
         cosines = stacked[:, rows] @ stacked[:, rows].mT
         table = tidy({"cosine": cosines}, site=list(sites), token=rows, other_token=rows)
         chart = Heat(table, "other_token", "token", value="cosine", across="site", scale="signed")
-        return Finding(reading, {"": chart})
+        return Finding(caption, {"": chart})
     cells = stacked[0].reshape(*reader.grid, -1)
     down, across = (np.unique([0, side // 2, side - 1]) for side in reader.grid)
     cosines = np.einsum("abd,rcd->abrc", cells[down][:, across], cells)
@@ -80,7 +81,7 @@ def position_similarity(subject: Subject) -> Finding:
         down="from_row",
         scale="signed",
     )
-    return Finding(f"{reading} Each panel compares one patch with all.", {"": chart})
+    return Finding(f"{caption} Each panel compares one patch with all.", {"": chart})
 
 
 def receptive_field(subject: Subject) -> Finding:
@@ -93,10 +94,10 @@ def receptive_field(subject: Subject) -> Finding:
         often = np.asarray(reader.examples.scored).mean(0)
         query = int(np.flatnonzero(often >= often.max() / 2)[-1]) - dims.causal
         whose = f"token {query}, which gives the last answer token that is usually scored"
-    found = finite(reader.read(experiments.influence, reader.examples, 32, np.int32(query)))
+    found = finite(reader.measure(interventions.influence, reader.examples, 32, np.int32(query)))
     norms = found["influence"]
     require(norms.any(), f"No gradient reaches the input from {whose}.")
-    reading = (
+    caption = (
         f"How much each input moves the final state of {whose}: the norm of the gradient at its "
         "embedding, as a share of all. The residual stream favours the token itself."
     )
@@ -106,11 +107,33 @@ def receptive_field(subject: Subject) -> Finding:
         field = measures.receptive_field(norms.reshape(len(norms), -1), apart)
         table = tidy({"share": field.share.reshape(norms.shape[1:])}, row=None, column=None)
         chart: Chart = Heat(table, "column", "row", value="share", scale="weights")
-        return Finding(reading, {"": chart}, f"99% lies within {field.reach:.3g} of the middle.")
+        return Finding(caption, {"": chart}, f"99% lies within {field.reach:.3g} of the middle.")
     tokens = np.arange(len(reader.coords))
     field = measures.receptive_field(norms[:, tokens], np.abs(tokens - query))
     table = pd.DataFrame({"token": tokens, "offset": tokens - query, "share": field.share})
     summary = f"99% lies within {field.reach:g} tokens."
     if zeros := int((field.share == 0).sum()):
         summary += f" {zeros} tokens have exactly none, and are missing from the logarithmic axis."
-    return Finding(reading, {"": Lines(table, "offset", "share", y_scale="log")}, summary)
+    return Finding(caption, {"": Lines(table, "offset", "share", y_scale="log")}, summary)
+
+
+def ppp(subject: Subject) -> Finding:
+    """What zero padding tells a convolution of position (Lin et al. 2022, arXiv 2206.01202)."""
+    reader = subject.reader
+    require(
+        reader.grid and subject.overrides("block"),
+        "It is for a convolution between a ViT's blocks.",
+    )
+    require(min(reader.grid or ()) >= 4, "It needs 4 patches a side. Inspect a higher resolution.")
+    found = reader.measure(interventions.padding_pattern, reader.examples, subject.few)
+    pattern = finite(found)["pattern"].mean(0)
+    table = tidy({"difference": pattern}, layer=None, row=None, column=None)
+    return Finding(
+        "The position pattern from padding. The convolution before each layer is run on the middle "
+        "half of the grid, with zeros around it, and on the whole grid. Their mean absolute "
+        "difference is all that it can know of absolute position. A convolution that reaches "
+        "further than a quarter of the grid meets zeros both times, and is underrated. Only the "
+        "paper's abstract was available.",
+        {"": Heat(table, "column", "row", value="difference", across="layer")},
+        f"Mean difference: {listed(subject.layer_names, pattern.mean((1, 2)), '.3f')}.",
+    )

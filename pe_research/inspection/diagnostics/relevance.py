@@ -19,16 +19,16 @@ def pe_lrp(subject: Subject) -> Finding:
     require(not hooks, f"Relevance has no rule for the hooks {', '.join(hooks)}.")
     require(not ensemble_in(encoding), "Relevance has no rule for an ensemble.")
     changed = {n for n in range(subject.dims.layers) if encoding.at_layer(n).overrides("qkv")}
-    require(changed <= set(subject.pairs), "The encoding changes q and k, and not by turning them.")
+    require(changed <= set(subject.pairs), "The encoding changes q and k, but not by a rotation.")
 
-    found = finite(reader.read(relevance, reader.examples, subject.few))
+    found = finite(reader.measure(relevance, reader.examples, subject.few))
     logit = found.pop("logit")
     totals = {name: part.reshape(len(logit), -1).sum(-1) for name, part in found.items()}
     sizes = np.stack([abs(found[name]).mean(0)[: len(reader.coords)] for name in _SOURCES])
     table = tidy({"relevance": sizes}, source=_SOURCES, token=None)
     return Finding(
         "The highest logit of the first answer token is traced back to each token's content and "
-        "to its position: a vector added to it, the tables that turn it, or a bias on it as a key. "
+        "to its position: a vector added to it, its rotation, or a bias on it as a key. "
         "Lines are mean absolute values. Signed, the parts add up to the logit, with what the "
         "layers' biases and the softmax keep.",
         {"": Lines(table, "token", "relevance", line="source", y_range=(0, None))},

@@ -30,7 +30,7 @@ def lost_in_the_middle(subject: Subject) -> Finding:
     slots, right = np.arange(recipe.answer_slots(reader.size)), []
     for depth in depths:
         batch = jax.device_get(recipe.shifted(depth).validation_batch(reader.size, _EXAMPLES))
-        right.append(reader.read(answered, batch, _EXAMPLES, slots)["right"])
+        right.append(reader.measure(answered, batch, _EXAMPLES, slots)["right"])
     found = measures.lost_in_the_middle(np.stack(right))
     columns = {"exact_match": found.accuracy, "low": found.low, "high": found.high}
     table = pd.DataFrame({"depth": depths, **columns})
@@ -61,18 +61,18 @@ def attention_basin(subject: Subject) -> Finding:
     tokens = np.asarray(batch.tokens)
     answers = np.where(batch.scored, tokens, -1)[:, int(batch.answer_start) :]
     is_answer = (tokens[:, : len(slot), None] == answers[:, None]).any(-1)
-    # What announces the answer draws weight too, and cannot occur at every place.
+    # What announces the answer draws weight too, and cannot occur at every position.
     is_fact = is_answer | np.roll(is_answer, -1, axis=1)
     chunks = reader.chunks(taking("attention"), batch, reader.count, rows)
     means = [finite(chunk)["attention"].mean((2, 3))[:, :, None] for chunk in chunks]
     slots = np.where(is_fact, -1, slot)
     filled = len(np.unique(slots[slots >= 0])) == count
-    require(filled, "Some stretch holds nothing but the fact. Inspect a greater length.")
+    require(filled, "Some segment holds nothing but the fact. Inspect a greater length.")
     profile = measures.attention_by_slot(np.concatenate(means), slots)
     table = tidy({"weight_per_token": profile}, layer=None, slot=None)
     return Finding(
-        f"The mean weight from the question and the answer to one token in each of {count} "
-        "stretches of the prompt, over all heads. The first item is left out as the attention "
+        f"The mean attention from the question and the answer to one token in each of {count} "
+        "segments of the prompt, over all heads. The first item is left out as the attention "
         "sink. So are tokens that occur in the answer, and the one before each, which draw weight "
         "wherever they are. In a basin, both ends are above the middle. A filler that repeats can "
         "leave ripples of its own.",

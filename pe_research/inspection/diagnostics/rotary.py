@@ -1,4 +1,4 @@
-"""The channels of queries and keys, and what low precision does to their turning."""
+"""The channels of queries and keys, and what low precision does to their rotation."""
 
 import math
 
@@ -13,7 +13,7 @@ from pe_research.inspection.diagnostics.subject import Subject, listed, require
 from pe_research.inspection.interventions import shifted_attention
 from pe_research.inspection.page import Finding
 
-_NO_PAIRS = "The encoding does not turn the channels of queries and keys in pairs."
+_NO_PAIRS = "The encoding does not rotate the channels of queries and keys in pairs."
 _VECTORS = ("q", "k", "v")
 _FIRST_SHIFT, _SHIFTS = 16, (1, 4, 64, 256, 1024, 4096, 16384)
 _ROUNDED = {"float32": (0, 0), "q and k in bfloat16": (1, 0), "positions in bfloat16": (0, 1)}
@@ -29,12 +29,12 @@ def frequency_usage(subject: Subject) -> Finding:
         values = {"mean_norm": usage, "frequency": pairs.frequency}
         tables.append(tidy(values, vector=_VECTORS, head=None, pair=None).assign(layer=layer))
     table = pd.concat(tables, ignore_index=True)
-    speeds = table.groupby("pair").frequency.mean()
+    frequencies = table.groupby("pair").frequency.mean()
     return Finding(
-        "The mean norm of each pair of channels, from the fastest turning to the slowest. Those of "
-        "q and k bound the pair's part of the logit. The same channels of v are a control.",
+        "The mean norm of each pair of channels, from the highest frequency to the lowest. The "
+        "norms of q and k bound the pair's share of the logit. Those of v are a control.",
         {"": Heat(table, "pair", "head", value="mean_norm", across="vector", down="layer")},
-        f"Radians a position, from pair 0: {', '.join(f'{speed:.2g}' for speed in speeds)}.",
+        f"Radians per position, from pair 0: {', '.join(f'{f:.2g}' for f in frequencies)}.",
     )
 
 
@@ -58,8 +58,8 @@ def massive_values(subject: Subject) -> Finding:
     counts = table.groupby("vector", sort=False).massive.sum()
     top = max(MASSIVE, table["size"].max())  # Or the largest channel would always look massive.
     return Finding(
-        "Each channel's norm over a sequence, as a multiple of its head's mean, read before the "
-        f"encoding turns anything. Above {MASSIVE:g} it is massive, which in a head of {width} "
+        "Each channel's norm over a sequence, as a multiple of its head's mean, taken before "
+        f"any rotation. Above {MASSIVE:g} it is massive, which in a head of {width} "
         f"channels takes {MASSIVE / width:.0%} of the sum. v is a control.",
         {"": Heat(table, "channel", "head", value="size", across="vector", down="layer", top=top)},
         f"Massive channels: {', '.join(f'{n} in {name}' for name, n in counts.items())}. The "
@@ -88,9 +88,9 @@ def positional_heads(subject: Subject) -> Finding:
     best = table.groupby(["layer", "head"]).score.first().nlargest(3)
     names = [f"layer {layer} head {head}" for layer, head in best.index]
     return Finding(
-        "The pair that adds most to the logit, numbered from the fastest, as a mean at each "
-        "distance. A head's score is the rank correlation of the two: near 1, its slow pairs serve "
-        "long distances. With few distances, high scores also arise by chance.",
+        "The pair that adds most to the logit, numbered from the highest frequency, as a mean at "
+        "each distance. A head's score is the rank correlation of the two: near 1, its low "
+        "frequencies serve long distances. With few distances, high scores also arise by chance.",
         {"": Lines(table, "distance", "dominant_pair", line="head", across="layer")},
         f"Highest scores: {listed(names, best)}.",
     )
@@ -101,11 +101,11 @@ def bf16_drift(subject: Subject) -> Finding:
     reader, heads = subject.reader, subject.dims.layers * subject.dims.heads
     count = min(subject.few, 4)
 
-    def read(shift: int, rounded: str) -> dict[str, np.ndarray]:
+    def attend(shift: int, rounded: str) -> dict[str, np.ndarray]:
         options = reader.rows, np.float32(shift), np.array(_ROUNDED[rounded], bool)
-        return reader.read(shifted_attention, reader.examples, count, *options)
+        return reader.measure(shifted_attention, reader.examples, count, *options)
 
-    moved = np.abs(read(0, "float32")["attention"] - read(_FIRST_SHIFT, "float32")["attention"])
+    moved = np.abs(attend(0, "float32")["attention"] - attend(_FIRST_SHIFT, "float32")["attention"])
     # Sharp heads on long inputs may pass the limit by rounding alone. A class token never shifts.
     declared = all(part.shift_invariant for part in subject.parts if part.reads)
     require(
@@ -115,16 +115,16 @@ def bf16_drift(subject: Subject) -> Finding:
     )
     drifts = []
     for rounded in _ROUNDED:
-        first = read(_FIRST_SHIFT, rounded)
+        first = attend(_FIRST_SHIFT, rounded)
         for shift in _SHIFTS:
-            second = read(shift, rounded)["attention"]
+            second = attend(shift, rounded)["attention"]
             by_key = measures.bf16_drift(first["attention"], second, first["visible"])
             drifts.append(by_key.sum((1, 2)).mean(0))
     drift = np.reshape(drifts, (len(_ROUNDED), len(_SHIFTS), -1))
-    require(drift.any(), "No shift changes any weight, in either precision.")
+    require(drift.any(), "No shift changes the attention, in either precision.")
     table = tidy({"drift": drift.sum(-1)}, precision=list(_ROUNDED), shift=_SHIFTS)
     charts = {"": Lines(table, "shift", "drift", line="precision", x_scale="log", y_scale="log")}
-    summary = "Rounding q and k causes no drift, since the encoding does not turn them."
+    summary = "Rounding q and k causes no drift, since the encoding does not rotate them."
     if (by_key := drift[1].mean(0)).any():
         charts["-by_key"] = Lines(
             tidy({"drift": by_key}, key=None), "key", "drift", y_range=(0, None)
@@ -132,10 +132,11 @@ def bf16_drift(subject: Subject) -> Finding:
         share = ratio(by_key[0], by_key.sum())
         summary = f"With q and k rounded, key 0 of {len(by_key)} has {share:.0%} of the drift."
     return Finding(
-        f"How much the weights of all {heads} heads change when positions start from the shift "
-        f"and not from {_FIRST_SHIFT}. It would be 0 in exact arithmetic, and 0 is not drawn. "
+        f"How much the attention weights of all {heads} heads change when positions start from "
+        f"the shift and not from {_FIRST_SHIFT}. It is 0 in exact arithmetic, and 0 is not "
+        "drawn. "
         "Rounded q and k are the effect that was reported, and any second figure splits it by key. "
-        f"It has peaks where heads look in the {count} examples that are read. "
+        f"It has peaks where heads attend in these {count} examples. "
         "Rounded positions merge neighbours above 256: a common bug, which this code avoids.",
         dict(charts),
         summary,

@@ -24,7 +24,7 @@ def position_probe(subject: Subject) -> Finding:
     axes = "blocks_passed", "mean_error"
     chart = Lines(table, *axes, line="guess", references=tuple(lines[1:]), y_range=(0, None))
     return Finding(
-        "A small classifier learns each token's place from the residual stream of placeless "
+        "A small classifier learns each token's position from the residual stream of shuffled "
         "inputs. This is how far off it is on sequences that it has not seen. Only an error "
         "below that of always guessing the middle shows knowledge of position. Where an encoding "
         "gives distant tokens one position, the error stays high though position is known.",
@@ -47,7 +47,7 @@ def adjacency(subject: Subject) -> Finding:
     )
     return Finding(
         "How often, of two earlier tokens, the nearer has the state that is more like this one's, "
-        "on placeless inputs. An attention output is drawn at the block that it is in.",
+        "on shuffled inputs. An attention output is drawn at the block that it is in.",
         {"": chart},
     )
 
@@ -70,7 +70,7 @@ def variance_shrinkage(subject: Subject) -> Finding:
         y_scale="log",
     )
     return Finding(
-        "The variance of the attention output over placeless inputs. An even average of m "
+        "The variance of the attention output over shuffled inputs. An even average of m "
         "independent tokens has a variance of 1/m, which tells a model with no encoding where it "
         "is. That argument is for layer 0 before training; sharp attention flattens the line.",
         {"": chart},
@@ -101,9 +101,9 @@ def decomposition(subject: Subject) -> Finding:
     spectrum, table = pd.concat(spectra, ignore_index=True), pd.concat(shares, ignore_index=True)
     floor = spectrum[spectrum.line == "noise"].singular_value.min() / 10 or None
     return Finding(
-        "The stream of placeless inputs, split into a mean, a part for each position, a part for "
+        "The stream of shuffled inputs, split into a mean, a part for each position, a part for "
         "each sequence and the rest. Chance alone gives the sequences' part, or context, "
-        f"1/{len(subject.places)} of what position leaves. The second figure has the singular "
+        f"1/{len(subject.varying)} of what position leaves. The second figure has the singular "
         "values of the positions' part. Those near the noise of sampling mean nothing.",
         {
             "": Lines(table, "blocks_passed", "share_of_variance", line="part", y_range=(0, 1.02)),
@@ -123,10 +123,10 @@ def decomposition(subject: Subject) -> Finding:
 
 def causal_pattern(subject: Subject) -> Finding:
     require(subject.dims.causal, _NOT_CAUSAL)
-    reader, rows = subject.reader, subject.reader.rows[subject.places]
+    reader, rows = subject.reader, subject.reader.rows[subject.varying]
     require(len(rows) >= 4, "It needs at least 4 tokens. Inspect a larger input.")
     total, count = np.zeros(()), np.zeros(())
-    for chunk in reader.chunks(taking("logits"), reader.placeless, reader.count, rows):
+    for chunk in reader.chunks(taking("logits"), subject.shuffled, reader.count, rows):
         logits = chunk["logits"][..., rows]
         total = total + np.where(np.isfinite(logits), logits, 0).sum((0, 2))
         count = count + np.isfinite(logits).sum((0, 2))
@@ -134,7 +134,7 @@ def causal_pattern(subject: Subject) -> Finding:
     require(len(own.table), "No query sees a key before its own.")
     simulated = measures.causal_pattern(np.eye(_SIMULATED))[None]
     return Finding(
-        "The mean logit over heads and placeless inputs, less the mean of its diagonal, which "
+        "The mean logit over heads and shuffled inputs, less the mean of its diagonal, which "
         "removes all that depends on distance alone. The second figure is the same for the second "
         "layer of a model with no parameters and no encoding, where only the causal mask is at "
         "work: at one distance, logits are higher early in the sequence. An absolute encoding "

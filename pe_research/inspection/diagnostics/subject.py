@@ -1,4 +1,4 @@
-"""The run that is inspected, and the readings that several diagnostics share."""
+"""The run that is inspected, and the activations that several diagnostics share."""
 
 import dataclasses
 import functools
@@ -9,9 +9,9 @@ from jaxtyping import Float
 
 from pe_research.analysis.diagnostics.arrays import distances
 from pe_research.analysis.diagnostics.rotary import Pairs, find_pairs
-from pe_research.core import Dims, Encoding
+from pe_research.core import Dims, Encoding, Example
 from pe_research.core.composition import compose
-from pe_research.inspection.interventions import turned_channels
+from pe_research.inspection.interventions import rotated_channels
 from pe_research.inspection.reader import Arrays, Reader
 from pe_research.inspection.trained import TrainedModel
 from pe_research.models.ensemble import ensemble_in
@@ -80,19 +80,19 @@ class Subject:
         notes = {
             "Inputs are validation examples with no padding. Dropout is off. Layers, heads, "
             "channels and tokens count from 0.": True,
-            "A decoder is given the true answer. Its last token predicts nothing, and is left "
+            "A decoder is run with teacher forcing. Its last token predicts nothing, and is left "
             "out.": self.dims.causal and not is_text,
-            "Placeless inputs have each token or patch drawn at random from all those in the "
-            "examples, so that content gives no place away.": not is_text,
-            "Placeless inputs are windows that begin anywhere in the text. Their start marker is "
-            "not measured.": is_text,
+            "Shuffled inputs have each token or patch drawn at random from all those in the "
+            "examples, so that content gives no position away.": not is_text,
+            "Windows that begin anywhere in the text serve as the shuffled inputs. Their start "
+            "marker is not measured.": is_text,
             f"{len(reader.rows)} of the {len(reader.coords)} tokens are measured, spread over the "
             "whole input.": len(reader.rows) < len(reader.coords),
             "Any random positions are drawn anew for each example. Distances are between true "
-            "places.": self.overrides("positions") and reader.random_positions,
-            "This encoding changes what the heads put out, so their weights do not tell all that "
-            "they mix.": self.overrides("mix", "output"),
-            "The model is an ensemble. All but the accuracy is read from its first "
+            "positions.": self.overrides("positions") and reader.random_positions,
+            "This encoding changes what the heads put out, so the attention weights do not tell "
+            "all that they mix.": self.overrides("mix", "output"),
+            "The model is an ensemble. All but the accuracy comes from its first "
             "member.": ensemble_in(reader.model.encoding),
         }
         return [note for note, holds in notes.items() if holds]
@@ -105,12 +105,12 @@ class Subject:
 
     @functools.cached_property
     def offset(self) -> Float[np.ndarray, "Q K A"]:
-        """The key's place minus the query's."""
+        """The key's position minus the query's."""
         return self.reader.coords - self.reader.coords[self.reader.rows, None]
 
     @functools.cached_property
     def distance(self) -> Float[np.ndarray, "Q K"]:
-        """NaN for a class token, and for a decoder's first key: heads rest their weight there."""
+        """NaN for a class token, and for a decoder's first key: it is an attention sink."""
         apart = distances(self.reader.coords[self.reader.rows], self.reader.coords)
         apart[:, : self.dims.causal] = np.nan
         return apart
@@ -123,23 +123,29 @@ class Subject:
         return finite(found | {"product": np.where(found["visible"], found["product"], 0)})
 
     @functools.cached_property
-    def places(self) -> np.ndarray:
+    def varying(self) -> np.ndarray:
         """Which of the measured tokens vary. A start marker or a class token is always the same."""
         fixed = self.dims.class_token or self.reader.recipe.has_start_marker
         return np.flatnonzero(self.reader.rows >= fixed)
 
     @property
     def coords(self) -> Float[np.ndarray, "T A"]:
-        return self.reader.coords[self.reader.rows[self.places]]
+        return self.reader.coords[self.reader.rows[self.varying]]
+
+    @property
+    def shuffled(self) -> Example:
+        if self.reader.shuffled is None:
+            raise DoesNotApply("It needs shuffled inputs, and the recipe defines no `shuffled`.")
+        return self.reader.shuffled
 
     @functools.cached_property
     def states(self) -> Arrays:
-        """On placeless inputs, as (L, N, T, channels)."""
+        """On shuffled inputs, as (L, N, T, channels)."""
         reader, names = self.reader, ("stream", "attention_output", "neurons")
-        require(len(self.places) >= 4, "It needs at least 4 tokens. Inspect a larger input.")
+        require(len(self.varying) >= 4, "It needs at least 4 tokens. Inspect a larger input.")
         count = len(reader.examples.tokens)
         require(count >= 32, f"It needs at least 32 validation examples, and there are {count}.")
-        found = reader.activations(reader.placeless, count, *names, rows=reader.rows[self.places])
+        found = reader.activations(self.shuffled, count, *names, rows=reader.rows[self.varying])
         return finite({name: array.swapaxes(0, 1) for name, array in found.items()})
 
     @property
@@ -152,11 +158,11 @@ class Subject:
 
     @functools.cached_property
     def pairs(self) -> dict[int, Pairs]:
-        """For each layer in which the encoding is seen to turn channels in pairs."""
+        """For each layer in which the encoding is seen to rotate channels in pairs."""
         if not self.overrides("qkv"):
             return {}
         reader = self.reader
         rows = np.flatnonzero((reader.coords < 16).all(-1))
-        turned = reader.read(turned_channels, reader.examples, 1, rows)["turned"][0]
-        found = (find_pairs(layer, reader.coords[rows]) for layer in turned)
+        rotated = reader.measure(rotated_channels, reader.examples, 1, rows)["rotated"][0]
+        found = (find_pairs(layer, reader.coords[rows]) for layer in rotated)
         return {layer: pairs for layer, pairs in enumerate(found) if pairs}

@@ -26,7 +26,7 @@ def nonzero_bits(
 ) -> Int[Array, "capacity"]:
     """Bits whose first `length` are uniform on the strings that are not all zero."""
     # Redrawing an all-zero string is tossing a coin until it shows 1, starting again at the
-    # first place after every `length` tosses. A word's 32 tosses run out once in 2^32 draws.
+    # first bit after every `length` tosses. A word's 32 tosses run out once in 2^32 draws.
     zero_tosses = jax.lax.clz(jax.random.bits(derive(key, "first one"), (), jnp.uint32))
     first_one = zero_tosses.astype(jnp.int32) % jnp.maximum(length, 1)
     index, bits = jnp.arange(capacity), uniform_tokens(derive(key, "bits"), 2, capacity)

@@ -148,9 +148,9 @@ class SolveEquation(Task):
         expression = sample_expression(derive(key, "expression"), length, capacity, MINUS)
         search_start = uniform_between(derive(key, "hidden place"), 0, length - 1)
         is_digit = (expression < MODULUS) & (index < length)
-        hidden_place = jnp.argmin(jnp.where(is_digit, (index - search_start) % length, capacity))
+        hidden = jnp.argmin(jnp.where(is_digit, (index - search_start) % length, capacity))
         return jnp.select(
-            [n < 3, index == hidden_place, index == length, index > length],
+            [n < 3, index == hidden, index == length, index > length],
             [0, UNKNOWN, EQUALS, evaluate(expression, length)],
             jnp.select(
                 [expression == OPEN, expression == CLOSE],

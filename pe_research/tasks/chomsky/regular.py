@@ -49,9 +49,9 @@ class ParityCheck(UniformStringTask):
 
 @dataclasses.dataclass(frozen=True)
 class CycleNavigation(UniformStringTask):
-    """Give the place where a walk on a cycle of five ends.
+    """Give the position where a walk on a cycle of five ends.
 
-    The walk starts at place 0. Its moves are 0 for left, 1 for stay and 2 for right.
+    The walk starts at position 0. Its moves are 0 for left, 1 for stay and 2 for right.
     """
 
     name = "cycle_navigation"

@@ -21,12 +21,7 @@ class UniformStringTask(Task):
 
 
 @dataclasses.dataclass(frozen=True)
-class ReverseString(UniformStringTask):
-    """Write a string of bits backwards."""
-
-    name = "reverse_string"
-    family = "context-free"
-    example = "0 1 1 -> 1 1 0"
+class BitStringTask(UniformStringTask):
     input_vocab = 2
     output_vocab = 2
     chance = 0.5
@@ -34,20 +29,26 @@ class ReverseString(UniformStringTask):
     def answer_length(self, n: Length) -> Length:
         return n
 
+
+@dataclasses.dataclass(frozen=True)
+class ReverseString(BitStringTask):
+    """Write a string of bits backwards."""
+
+    name = "reverse_string"
+    family = "context-free"
+    example = "0 1 1 -> 1 1 0"
+
     def solve(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
         return prompt[(n - 1 - jnp.arange(len(prompt))) % n]
 
 
 @dataclasses.dataclass(frozen=True)
-class DuplicateString(UniformStringTask):
+class DuplicateString(BitStringTask):
     """Write a string of bits twice."""
 
     name = "duplicate_string"
     family = "context-sensitive"
     example = "0 1 1 -> 0 1 1 0 1 1"
-    input_vocab = 2
-    output_vocab = 2
-    chance = 0.5
 
     def answer_length(self, n: Length) -> Length:
         return 2 * n
@@ -57,18 +58,12 @@ class DuplicateString(UniformStringTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class OddsFirst(UniformStringTask):
+class OddsFirst(BitStringTask):
     """Write the bits at odd indices, counting from zero, and then the others."""
 
     name = "odds_first"
     family = "context-sensitive"
     example = "0 1 0 1 1 -> 1 1 0 0 1"
-    input_vocab = 2
-    output_vocab = 2
-    chance = 0.5
-
-    def answer_length(self, n: Length) -> Length:
-        return n
 
     def solve(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
         index, odds = jnp.arange(len(prompt)) % n, n // 2
@@ -102,7 +97,7 @@ class BucketSort(UniformStringTask):
 class MissingDuplicateString(Task):
     """Recover the one hidden bit of a string that is written twice.
 
-    Token 2 hides the bit, and token 3 fills the last place when n is odd. At n = 1 the prompt
+    Token 2 hides the bit, and token 3 fills the last slot when n is odd. At n = 1 the prompt
     and the answer are both 1.
     """
 
@@ -117,10 +112,10 @@ class MissingDuplicateString(Task):
         index, half = jnp.arange(capacity), n // 2
         bits = uniform_tokens(derive(key, "bits"), 2, capacity)
         twice = fill_tail(bits[jnp.where(index < half, index, index - half)], 2 * half, FILLER)
-        hidden_place = uniform_between(derive(key, "hidden place"), 0, 2 * half - 1)
-        return jnp.where(n == 1, 1, jnp.where(index == hidden_place, HIDDEN, twice))
+        hidden = uniform_between(derive(key, "hidden place"), 0, 2 * half - 1)
+        return jnp.where(n == 1, 1, jnp.where(index == hidden, HIDDEN, twice))
 
     def solve(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
-        hidden_place, half = jnp.argmax(prompt == HIDDEN), n // 2
-        twin = jnp.where(hidden_place < half, hidden_place + half, hidden_place - half)
+        hidden, half = jnp.argmax(prompt == HIDDEN), n // 2
+        twin = jnp.where(hidden < half, hidden + half, hidden - half)
         return one_token(jnp.where(n == 1, 1, prompt[twin]))

@@ -23,10 +23,10 @@ def fill_tail(tokens: Int[Array, "T"], length: Int[Array, ""], fill: int) -> Int
     return jnp.where(jnp.arange(len(tokens)) < length, tokens, fill)
 
 
-def shift(tokens: Int[Array, "T"], places: int | Int[Array, ""]) -> Int[Array, "T"]:
-    """`tokens` moved to higher indices, or to lower ones if `places` is negative. Zeros enter."""
-    source = jnp.arange(len(tokens)) - places
-    return jnp.where((source >= 0) & (source < len(tokens)), jnp.roll(tokens, places), 0)
+def shift(tokens: Int[Array, "T"], offset: int | Int[Array, ""]) -> Int[Array, "T"]:
+    """`tokens` moved to higher indices, or to lower ones if `offset` is negative. Zeros enter."""
+    source = jnp.arange(len(tokens)) - offset
+    return jnp.where((source >= 0) & (source < len(tokens)), jnp.roll(tokens, offset), 0)
 
 
 def one_token(value: ArrayLike) -> Int[Array, "1"]:

@@ -19,7 +19,7 @@ class SymbolTask(Task):
     """A task written without index hints, which this class adds if `hints` is above 0.
 
     Index hints (Zhou et al. 2023, arXiv:2310.16028) put one of `hints` further symbols before
-    every token: the symbol of the token's place, counted from a random start. Places run on
+    every token: the symbol of the token's position, counted from a random start. Positions run on
     through prompt and answer unless the task aligns the two. A hint is given or trained as its
     token is, has its token's tags, and is never scored.
     """
@@ -55,14 +55,14 @@ class SymbolTask(Task):
     ) -> dict[str, Int[Array, "T"]]:
         return {}
 
-    def place_count(self, n: Length) -> Length:
-        """One more than the highest place."""
+    def position_count(self, n: Length) -> Length:
+        """One more than the highest position."""
         return self.prompt_size(n) + self.answer_size(n)
 
-    def prompt_places(self, n: Int[Array, ""], index: Int[Array, "P"]) -> Int[Array, "P"]:
+    def prompt_positions(self, n: Int[Array, ""], index: Int[Array, "P"]) -> Int[Array, "P"]:
         return index
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         return self.prompt_size(n) + index
@@ -90,7 +90,7 @@ class SymbolTask(Task):
 
     def check(self, longest: int) -> None:
         if self.hints:
-            self.require("hints", self.place_count(longest), longest)
+            self.require("hints", self.position_count(longest), longest)
 
     def require(self, option: str, least: int, longest: int) -> None:
         """Refuses a value of `option` below `least`, which the length `longest` needs."""
@@ -104,10 +104,10 @@ class SymbolTask(Task):
         plain = self.pose(key, n, capacity)
         if not self.hints:
             return plain
-        spare = self.hints - self.place_count(n)
+        spare = self.hints - self.position_count(n)
         first = len(self.symbols) + uniform_between(derive(key, "first hint"), 0, spare)
-        in_prompt = self.prompt_places(n, jnp.arange(len(plain.prompt)))
-        in_answer = self.answer_places(plain.prompt, n, jnp.arange(len(plain.answer)))
+        in_prompt = self.prompt_positions(n, jnp.arange(len(plain.prompt)))
+        in_answer = self.answer_positions(plain.prompt, n, jnp.arange(len(plain.answer)))
         return Problem(
             prompt=rows(first + in_prompt, plain.prompt).ravel(),
             answer=rows(first + in_answer, plain.answer).ravel(),

@@ -30,11 +30,11 @@ class RewritingTask(SymbolTask):
         return 1 / self.alphabet
 
     def rewritten(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
-        """The letters at the places that `answer_places` names, and `.` for the place n."""
-        source = self.answer_places(prompt, n, jnp.arange(self.answer_size(len(prompt))))
+        """The letters at `answer_positions`, and `.` for the position n."""
+        source = self.answer_positions(prompt, n, jnp.arange(self.answer_size(len(prompt))))
         return jnp.where(source == n, self.alphabet, prompt[source])
 
-    def place_count(self, n: Length) -> Length:
+    def position_count(self, n: Length) -> Length:
         return n + 1
 
 
@@ -63,7 +63,7 @@ class Copy(RewritingTask):
     def answer_size(self, n: Length) -> Length:
         return (2 * n if self.doubled else n) + 1
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         return jnp.where(index < self.answer_size(n) - 1, index % n, n)
@@ -93,7 +93,7 @@ class Reverse(RewritingTask):
     def answer_size(self, n: Length) -> Length:
         return (2 * n if self.form == "restored" else n) + 1
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         source = jnp.where(index < n, n - 1 - index, index - n)

@@ -46,7 +46,7 @@ class DecimalTask(SymbolTask):
 
     The tag "significance" is 1 + k on a digit worth 10^k, 0 on the operator, and -1 on `$` and
     padding. On the separator it is one step before that of the answer's first digit. The tag
-    "radix" is 10: the ids below it are digits. It is given only where a digit's place in its run
+    "radix" is 10: the ids below it are digits. It is given only where a digit's index in its run
     is its significance: with all numbers reversed, as they are by default, and no hints. Digits of
     one significance share an index hint. Position coupling's own format is `reverse_input=False`.
     """
@@ -89,18 +89,18 @@ class DecimalTask(SymbolTask):
             c = backwards(c, c_size)
         return asking(joined(DOLLAR, (a, n), OPERATOR, (b, b_size)), joined((c, c_size), DOLLAR))
 
-    def place_count(self, n: Length) -> Length:
+    def position_count(self, n: Length) -> Length:
         return n + self.extra_digits + 2
 
-    # A place is the significance tag plus 1.
+    # A hint's position is the significance tag plus 1.
 
-    def prompt_places(self, n: Int[Array, ""], index: Int[Array, "P"]) -> Int[Array, "P"]:
+    def prompt_positions(self, n: Int[Array, ""], index: Int[Array, "P"]) -> Int[Array, "P"]:
         written = jnp.where(index <= n, index - 1, index - n - 2)
         size = jnp.where(index <= n, n, self.second_size(n))
         power = written if self.reverse_input else size - 1 - written
         return jnp.where(index == 0, 0, jnp.where(index == n + 1, 1, 2 + power))
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         size = n + self.extra_digits
@@ -113,10 +113,10 @@ class DecimalTask(SymbolTask):
         index: Int[Array, "T"],
         answer_start: Int[Array, ""],
     ) -> dict[str, Int[Array, "T"]]:
-        # The separator is at index -1 of the answer, where the same count gives its place.
-        later = self.answer_places(prompt, n, index - answer_start)
-        places = jnp.where(index < self.prompt_size(n), self.prompt_places(n, index), later)
-        return {"significance": places - 1, "radix": jnp.full_like(index, RADIX)}
+        # The separator is at index -1 of the answer, where the same count gives its position.
+        later = self.answer_positions(prompt, n, index - answer_start)
+        positions = jnp.where(index < self.prompt_size(n), self.prompt_positions(n, index), later)
+        return {"significance": positions - 1, "radix": jnp.full_like(index, RADIX)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -101,10 +101,10 @@ class SelectiveCopy(SymbolTask):
             jnp.where(is_letter, tokens, self.alphabet), kept(tokens, is_letter, capacity)
         )
 
-    def place_count(self, n: Length) -> Length:
+    def position_count(self, n: Length) -> Length:
         return self.prompt_size(n)
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         return kept(jnp.arange(len(prompt)), prompt != self.alphabet, len(index))

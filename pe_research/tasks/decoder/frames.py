@@ -28,7 +28,7 @@ class FrameLookup(SymbolTask):
 
     A frame is `side` by `side` random digits, row by row. One word comes first, and another before
     a random frame or at the end; the frames after a word are a clip. One cell, not in a top row or
-    a left column, is `*`. The answers are the digits to its left, above it, and in its place one
+    a left column, is `*`. The answers are the digits to its left, above it, and at its position one
     frame earlier, and its clip's caption. In a clip's first frame, the third is given as `-`.
     """
 

@@ -33,7 +33,7 @@ class RetrievalTask(SymbolTask):
     family = "retrieval"
     shift_axis, shift_option, shifts = "depth", "depth", (0.0, 0.25, 0.5, 0.75, 1.0)
 
-    def place(self, key: PRNGKeyArray, last: Int[Array, ""]) -> Int[Array, ""]:
+    def position(self, key: PRNGKeyArray, last: Int[Array, ""]) -> Int[Array, ""]:
         """Where the fact goes, from 0 to `last`."""
         if self.depth is None:
             return uniform_between(derive(key, "depth"), 0, last)
@@ -64,15 +64,15 @@ class Passkey(RetrievalTask):
         return n * 0 + self.digits
 
     def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
-        secret, place = uniform_tokens(derive(key, "digits"), 10, self.digits), self.place(key, n)
-        before, after = (FIRST_FILLER + (k + jnp.arange(capacity)) % PASSAGE for k in (0, place))
-        prompt = joined((before, place), KEY, (secret, self.digits), (after, n - place), QUESTION)
+        secret, at = uniform_tokens(derive(key, "digits"), 10, self.digits), self.position(key, n)
+        before, after = (FIRST_FILLER + (k + jnp.arange(capacity)) % PASSAGE for k in (0, at))
+        prompt = joined((before, at), KEY, (secret, self.digits), (after, n - at), QUESTION)
         return asking(prompt[: self.prompt_size(capacity)], secret)
 
-    def place_count(self, n: Length) -> Length:
+    def position_count(self, n: Length) -> Length:
         return self.prompt_size(n)
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         return jnp.argmax(prompt == KEY) + 1 + index
@@ -121,16 +121,16 @@ class KeyValue(RetrievalTask):
     def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
         n, capacity = self.pair_count(n), self.pair_count(capacity)
         keys = jnp.resize(shuffled(derive(key, "keys"), self.names, self.names), (capacity,))
-        place = self.place(key, n - 1)
+        position = self.position(key, n - 1)
         if self.hops == 1:
             values = uniform_tokens(derive(key, "values"), self.names, capacity)
-            answer = values[place]
+            answer = values[position]
         else:
-            turn = shuffled(derive(key, "cycle"), n, capacity)  # Each pair's turn in the cycle.
-            in_turn = jnp.zeros_like(keys).at[turn].set(keys)
-            values, answer = in_turn[(turn + 1) % n], in_turn[(turn[place] + self.hops) % n]
+            rank = shuffled(derive(key, "cycle"), n, capacity)  # Each pair's rank in the cycle.
+            in_order = jnp.zeros_like(keys).at[rank].set(keys)
+            values, answer = in_order[(rank + 1) % n], in_order[(rank[position] + self.hops) % n]
         pairs = rows(keys, values, self.names).ravel()
-        return asking(joined((pairs, 3 * n), keys[place]), one_token(answer))
+        return asking(joined((pairs, 3 * n), keys[position]), one_token(answer))
 
     def plain_tags(
         self,

@@ -55,10 +55,10 @@ class PackedReverse(SymbolTask):
         answer = jnp.where(slot == n, self.alphabet, tokens)
         return asking(jnp.array([self.alphabet + 1]), answer, asked=slot > n)
 
-    def place_count(self, n: Length) -> Length:
+    def position_count(self, n: Length) -> Length:
         return n + 2
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         return 1 + n - jnp.abs(index % (2 * n + 1) - n)
@@ -159,12 +159,14 @@ class SegmentReverse(SymbolTask):
         is_end = (index >= n).at[ends].set(True, mode="drop")
         tokens = uniform_tokens(derive(key, "letters"), self.alphabet, capacity + 1)
         prompt = jnp.where(is_end, self.alphabet, tokens)
-        return asking(prompt, prompt[self.answer_places(prompt, n, index)])._replace(scored=~is_end)
+        return asking(prompt, prompt[self.answer_positions(prompt, n, index)])._replace(
+            scored=~is_end
+        )
 
-    def place_count(self, n: Length) -> Length:
+    def position_count(self, n: Length) -> Length:
         return n + 1
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         is_end = prompt == self.alphabet

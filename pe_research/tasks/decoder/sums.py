@@ -58,14 +58,14 @@ class Addition(ScratchpadTask):
         prompt = joined((backwards(a, n), n), PLUS, (backwards(b, n), n))
         return Working(prompt, backwards(total, n + 1), parts)
 
-    def place_count(self, n: Length) -> Length:
+    def position_count(self, n: Length) -> Length:
         return n + 1 + self.steps_size(n)
 
-    def prompt_places(self, n: Int[Array, ""], index: Int[Array, "P"]) -> Int[Array, "P"]:
+    def prompt_positions(self, n: Int[Array, ""], index: Int[Array, "P"]) -> Int[Array, "P"]:
         # The operator takes the place of the sum's extra digit.
         return (index + 1) % (n + 1)
 
-    def answer_places(
+    def answer_positions(
         self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
     ) -> Int[Array, "R"]:
         return jnp.where(index < self.steps_size(n), n + 1 + index, index - self.steps_size(n))

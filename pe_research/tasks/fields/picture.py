@@ -51,7 +51,7 @@ class Picture(FieldTask):
         return hashlib.sha256(contents).hexdigest()[:16]
 
     def value(self, point: Float[Array, "2"]) -> Float[Array, "channels"]:
-        place = list(point * np.array(self.pixels.shape[:2]) - 0.5)
+        pixel = list(point * np.array(self.pixels.shape[:2]) - 0.5)
         planes = jnp.asarray(np.moveaxis(self.pixels, -1, 0) / np.float32(255))
         at = functools.partial(jax.scipy.ndimage.map_coordinates, order=1, mode="nearest")
-        return jax.vmap(lambda plane: at(plane, place))(planes)
+        return jax.vmap(lambda plane: at(plane, pixel))(planes)

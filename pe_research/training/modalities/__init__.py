@@ -1,10 +1,11 @@
-"""A file for each kind of data. Its subclass of `Recipe` is found by its `task_type`."""
+"""A file for each kind of data. Its subclass of `Recipe` is found by its `task_type`.
 
-from collections.abc import Iterator
-from typing import Any
+A plug-in may define one too. `training/host.py` has the shortest way to write it.
+"""
 
-from pe_research.core import Encoding, UsageError
-from pe_research.core.spec import import_all
+import sys
+
+from pe_research.core import Encoding, UsageError, spec
 from pe_research.kinds import UNUSED_KEYS
 from pe_research.models import ModelSettings
 from pe_research.tasks import Task
@@ -28,13 +29,21 @@ def make_recipe(
             f"{min(unused)} has no effect with model.kind = {model.kind!r}. Remove it"
             + ("; train.resolution is the size of the images." if model.kind == "vit" else ".")
         )
-    import_all(__name__)
-    modalities = {cls.task_type: cls for cls in _below(Recipe) if "task_type" in vars(cls)}
+    modalities = _modalities()
     nearest = next(modalities[base] for base in type(task).__mro__ if base in modalities)
     return nearest(task, encoding, model, train)
 
 
-def _below(base: Any) -> Iterator[type[Recipe]]:
-    for cls in base.__subclasses__():
-        yield cls
-        yield from _below(cls)
+def _modalities() -> dict[type[Task], type[Recipe]]:
+    """Those of this folder, and of the plug-ins that are in use."""
+    found: dict[type[Task], type[Recipe]] = {}
+    for module in [*spec.import_all(__name__), *spec.PLUGINS]:
+        for cls in vars(sys.modules[module]).values():
+            is_modality = isinstance(cls, type) and issubclass(cls, Recipe)
+            is_own = is_modality and cls.__module__ == module and "task_type" in vars(cls)
+            if is_own and found.setdefault(cls.task_type, cls) is not cls:
+                raise UsageError(
+                    f"{cls.__name__} and {found[cls.task_type].__name__} are both recipes for "
+                    f"{cls.task_type.__name__}. Set task_type to a subclass of your own."
+                )
+    return found

@@ -16,7 +16,7 @@ from pe_research.core.resolution import Resolution, shape_of
 from pe_research.models import Model, Weights
 from pe_research.models.field import Field
 from pe_research.tasks import FieldTask
-from pe_research.training.data import example_keys, per_example
+from pe_research.training.data import example_keys, per_example, unpadded_example
 from pe_research.training.devices import Placement
 from pe_research.training.feeds import (
     Feed,
@@ -33,17 +33,8 @@ _LEAST_ERROR = 1e-10  # 100 dB, which is about float32's precision.
 
 
 def point_example(task: FieldTask, points: Float[Array, "T A"]) -> Example:
-    size = len(points)
-    return Example(
-        tokens=jnp.zeros(size, int),
-        coords=jnp.zeros((size, 0)),
-        scored=jnp.ones(size, bool),
-        answer_start=jnp.asarray(0),
-        length=jnp.asarray(size),
-        tags=jax.vmap(task.point_tags)(points),
-        points=points,
-        values=jax.vmap(task.value)(points),
-    )
+    example = unpadded_example(jnp.zeros(len(points), int), 0, jax.vmap(task.point_tags)(points))
+    return dataclasses.replace(example, points=points, values=jax.vmap(task.value)(points))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,15 +89,8 @@ class FieldRecipe(Recipe):
         )
 
     @property
-    def trained(self) -> Sequence[InputSize]:
-        return [self.train.resolution]
-
-    @property
     def scores_whole_batches(self) -> bool:
         return True
-
-    def default_sizes(self, settings: EvalSettings, multiple: int) -> list[Resolution]:
-        return settings.default_resolutions(self.train.resolution, multiple)
 
     def grid(self, resolution: Resolution) -> tuple[int, ...]:
         return self.task.grid(shape_of(resolution))
@@ -130,6 +114,10 @@ class FieldRecipe(Recipe):
 
     def scoring_floats(self, size: InputSize, queries: int) -> float:
         return 2 * self.model_settings.width  # One layer's input and output.
+
+    def check(self, settings: EvalSettings) -> None:
+        for size in (*self.trained, *self.tested(settings)):
+            self.check_size(size)
 
     def check_size(self, size: InputSize) -> None:
         grid, trained = self.grid(size), self.grid(self.train.resolution)

@@ -3,25 +3,21 @@
 import bisect
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from pe_research.core import Example, Setup, UsageError, derive, make_key
-from pe_research.models import Model, build_model
+from pe_research.core import Example, UsageError, derive, make_key
 from pe_research.tasks import Task
-from pe_research.training.data import example_keys, per_example
+from pe_research.training.data import checked_ids, example_keys, per_example, unpadded_example
 from pe_research.training.devices import Placement
 from pe_research.training.feeds import Feed, generated_batches, generated_chunks, stream_key
 from pe_research.training.recipe import InputSize, Prompt, Recipe
-from pe_research.training.settings import EvalSettings, TrainSettings
-
-_DEFAULT_FACTORS = (0.5, 1, 1.5, 2, 3, 4)
+from pe_research.training.settings import TrainSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,20 +61,8 @@ class SequenceSampler:
 
 @dataclasses.dataclass(frozen=True)
 class SequenceRecipe(Recipe):
-    task_type: ClassVar[type[Task]] = Task
+    task_type = Task
     pads = True
-
-    @functools.cached_property
-    def model(self) -> Model:
-        vocabs = self.task.input_vocab, self.task.output_vocab
-        model = build_model(self.model_settings, self.encoding, *vocabs)
-        tokens = _slots(self.trained_on or self.task, self.train.max_length) + model.separators
-        return dataclasses.replace(
-            model,
-            train_tokens=tokens,
-            pretrain_tokens=self.pretrain_tokens,
-            extended_last=self.extended_last,
-        )
 
     @property
     def trained(self) -> Sequence[InputSize]:
@@ -87,44 +71,8 @@ class SequenceRecipe(Recipe):
         return range(shortest, train.max_length + 1)
 
     @property
-    def chance(self) -> float:
-        """On long inputs, a guess never matches exactly."""
-        return 0.0 if self.task.metric == "exact_match" else self.task.chance
-
-    @property
     def scores_whole_batches(self) -> bool:
         return self.model_settings.kind == "decoder"
-
-    def tokens(self, size: InputSize) -> int:
-        return _slots(self.task, int(size)) + self.model.separators
-
-    def answer_slots(self, size: InputSize) -> int:
-        return self.task.answer_length(int(size))
-
-    def default_sizes(self, settings: EvalSettings, multiple: int) -> list[int]:
-        return [math.ceil(factor * self.train.max_length) for factor in _DEFAULT_FACTORS]
-
-    def check(self, settings: EvalSettings) -> None:
-        longest = max(settings.lengths or ())
-        self.check_up_to(max(longest, self.train.max_length))
-        for value in settings.shifts_of(self.task):
-            self.shifted(value).check_size(longest)
-
-    def check_size(self, size: InputSize) -> None:
-        self.check_up_to(int(size))
-
-    def check_up_to(self, longest: int) -> None:
-        self.task.check(longest)
-        tokens = max(self.tokens(longest), self.model.train_tokens)
-        self.require_few(tokens, f"tokens at length {longest}")
-        self.require_few(self.task.input_vocab, "symbols")
-        self.check_span(
-            tokens, f"{self.task.spec} at length {longest} has {tokens} tokens, its answer included"
-        )
-
-    def check_span(self, tokens: int, situation: str) -> None:
-        setup = Setup(dims=self.model.dims, span=tokens, tags=self.task.tag_names)
-        self.check_encoding(setup, situation)
 
     def training_feed(self, placement: Placement) -> Feed:
         sampler = SequenceSampler.of(self, self.train.max_length, self.train.batch_size)
@@ -171,19 +119,8 @@ class SequenceRecipe(Recipe):
                 f"A prompt of {task.name} does not show its {min(hidden)}, so `apply` cannot take "
                 "one. Use `evaluate` or `inspect`."
             )
-        example = Example(
-            tokens=jnp.asarray(np.concatenate([asked, empty[: model.separators], given, empty])),
-            coords=index[:, None].astype(jnp.float32),
-            scored=index >= start,
-            tags=tags,
-            answer_start=jnp.asarray(start),
-            length=jnp.asarray(size),
-        )
-        return example, size - blanks
-
-
-def _slots(task: Task, length: int) -> int:
-    return task.prompt_length(length) + task.answer_length(length)
+        tokens = np.concatenate([asked, empty[: model.separators], given, empty])
+        return unpadded_example(jnp.asarray(tokens), start, tags), size - blanks
 
 
 # Equal tasks may have read other data, so the next three also take the task's fingerprint.
@@ -203,14 +140,6 @@ def _fitting_batch(sampler: SequenceSampler, _: str, keys: PRNGKeyArray) -> Exam
         return sampler.example(derive(key, "data"), jnp.asarray(sampler.capacity))
 
     return jax.vmap(one, 0, per_example())(keys)
-
-
-def checked_ids(tokens: Any, vocab: int, name: str) -> Int[np.ndarray, "T"]:
-    ids = np.asarray(tokens)
-    is_whole = ids.ndim == 1 and (not ids.size or np.issubdtype(ids.dtype, np.integer))
-    if not is_whole or ((ids < 0) | (ids >= vocab)).any():
-        raise UsageError(f"The {name} must be one list of token ids, each from 0 to {vocab - 1}.")
-    return ids.astype(np.int32)
 
 
 def _nominal_length(task: Task, tokens: int) -> int:

@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,103 +13,40 @@ import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Example, UsageError
-from pe_research.kinds import FOR_GENERATED
 from pe_research.models import Model, Weights
 from pe_research.tasks import TextTask
 from pe_research.tasks.image_task import generator
-from pe_research.training.data import per_example
+from pe_research.tasks.task import Stream
+from pe_research.training.data import checked_ids, unpadded_example
 from pe_research.training.devices import Placement
-from pe_research.training.feeds import (
-    CHUNK_STEPS,
-    Feed,
-    cached_by_task,
-    jit_batches,
-    jit_chunks,
-    place_of,
-)
-from pe_research.training.modalities.sequences import SequenceRecipe, checked_ids
+from pe_research.training.feeds import Feed, cached_by_task, jit_batches, place_of
+from pe_research.training.host import HostRecipe
 from pe_research.training.recipe import HEAD_BLOCK, Case, InputSize, Measure, Prompt, Score
-from pe_research.training.settings import FOR_TEXT, EvalSettings, TrainSettings, Windowing
+from pe_research.training.settings import FOR_TEXT, EvalSettings, Windowing
+from pe_research.training.windows import describe, windows
 
 _TOKENS_PER_EXAMPLE = 64
 _TOKENS_PER_BATCH = 4096
 _POSITION_BINS = 32
-# With `last_tokens`, one passage in so many is scored, since each costs a whole window.
-_PASSAGE_SPACING = 16
 
 # For each member and each position in the window: nats, tokens right, bytes, tokens, and the
 # bigram's nats.
 Sums = Float[np.ndarray, "P 5 n"]
 
 
-class Windows(NamedTuple):
-    ends: Int[np.ndarray, "W"]  # As a number of tokens before the end of the stream.
-    scored: Int[np.ndarray, "W"]  # How many tokens count, at the end of each.
-
-
-def windows(eval_mode: Windowing, length: int, span: int, settings: EvalSettings) -> Windows:
-    """Windows over the last `span` tokens of a stream. The scored tokens do not depend on `length`.
-
-    They are laid from the end, so that each is full and earlier text serves as context.
-    """
-    step = {
-        "non_overlapping": length,
-        "sliding": settings.stride or max(length // 2, 1),
-        "last_tokens": settings.last_tokens * _PASSAGE_SPACING,
-    }[eval_mode]
-    ends = np.arange(0, span, step)
-    most = settings.last_tokens if eval_mode == "last_tokens" else step
-    return Windows(ends, np.minimum(most, span - ends))
-
-
-def describe(eval_mode: Windowing, span: int, settings: EvalSettings) -> str:
-    detail = {
-        "non_overlapping": "",
-        "sliding": f" stride={settings.stride or 'half'}",
-        "last_tokens": f" last={settings.last_tokens}",
-    }[eval_mode]
-    return f"{eval_mode}{detail} span={span}"
-
-
 def text_example(task: TextTask, marker: int, window: Int[Array, "n"]) -> Example:
     """A start marker, and then the window as the answer."""
     tokens = jnp.concatenate([jnp.full(1, marker), window.astype(int)])
-    index = jnp.arange(len(tokens))
-    return Example(
-        tokens=tokens,
-        coords=index[:, None].astype(jnp.float32),
-        scored=index > 0,
-        tags=task.tags_of(tokens),
-        answer_start=jnp.asarray(1),
-        length=jnp.asarray(len(tokens)),
-    )
+    return unpadded_example(tokens, 1, task.tags_of(tokens))
 
 
 @dataclasses.dataclass(frozen=True)
-class TextRecipe(SequenceRecipe):
+class TextRecipe(HostRecipe):
     task: TextTask
 
     task_type = TextTask
     eval_keys = ("lengths", *FOR_TEXT)
-    pads = False
     has_start_marker = True
-
-    def __post_init__(self) -> None:
-        given = {f"train.{name}" for name in self.train.changed()}
-        said_so = {"train.curriculum"} if self.train.curriculum == "fixed" else set()
-        if unused := given & FOR_GENERATED - said_so:
-            raise UsageError(
-                f"{min(unused)} has no effect on text, whose windows all have train.max_length. "
-                "Remove it."
-            )
-
-    @property
-    def trained(self) -> Sequence[InputSize]:
-        return [self.train.max_length]
-
-    @property
-    def scores_whole_batches(self) -> bool:
-        return False
 
     @property
     def vocabulary(self) -> list[object]:
@@ -195,30 +131,37 @@ class TextRecipe(SequenceRecipe):
             "To score more or less text, change eval.tokens."
         }
 
-    def training_feed(self, placement: Placement) -> Feed:
-        return _chunks(self.task, self.model.blank, self.train, placement)
+    def load(
+        self, split: Stream, seed: int, first: int, count: int, size: InputSize, eval_mode: Any
+    ) -> tuple[np.ndarray, ...]:
+        """Windows that begin anywhere."""
+        stream, random = self.task.tokens(split), generator(split, seed, first // count)
+        return (_cut(stream, random.integers(len(stream) - int(size) + 1, size=count), int(size)),)
+
+    def example(self, *arrays: Any) -> Example:
+        return text_example(self.task, self.model.blank, *arrays)
 
     def scoring_feed(
         self, size: InputSize, eval_mode: Windowing, batch_size: int, placement: Placement
     ) -> Feed:
         """`make` takes windows of tokens, which `totals` cuts."""
-        return _batches(self.task, self.model.blank, (batch_size, int(size)), placement)
+        return _batches(self.task, self.without_encoding, (batch_size, int(size)), placement)
 
     def validation_batch(self, size: InputSize, count: int) -> Example:
         choices = len(self.task.tokens("validation")) - int(size) + 1
         starts = np.random.default_rng(0).choice(choices, min(count, choices), replace=False)
-        return self._batch_of(_cut(self.task.tokens("validation"), starts, int(size)))
+        return self.lay_out(_cut(self.task.tokens("validation"), starts, int(size)))
 
     def fitting_batch(self, size: InputSize, keys: PRNGKeyArray, number: int) -> Example:
         stream, random = self.task.tokens("validation"), np.random.default_rng(number)
         starts = random.integers(len(stream) - int(size) + 1, size=len(keys))
-        return self._batch_of(_cut(stream, starts, int(size)))
+        return self.lay_out(_cut(stream, starts, int(size)))
 
     def probe_batch(self, size: InputSize) -> Example:
         """Made-up tokens in two documents, since a model may be loaded without its corpus."""
         tokens = np.random.RandomState(0).randint(self.task.boundary, size=(1, int(size)))
         tokens[0, int(size) // 4] = self.task.boundary
-        return self._batch_of(tokens.astype(np.int32))
+        return self.lay_out(tokens.astype(np.int32))
 
     def shuffled(self, batch: Example) -> Example:
         """Windows begin anywhere in the text, so they give no position away as they are."""
@@ -293,10 +236,6 @@ class TextRecipe(SequenceRecipe):
         positions = sum(min(n, _POSITION_BINS) for n in lengths if "non_overlapping" in modes)
         return 1 + len(modes), 5 + 2 * positions / (len(lengths) * len(modes))
 
-    def _batch_of(self, tokens: Int[np.ndarray, "B n"]) -> Example:
-        lay_out = functools.partial(text_example, self.task, self.model.blank)
-        return jax.vmap(lay_out, 0, per_example())(jnp.asarray(tokens))
-
     def _held_out(self) -> int:
         return min(len(self.task.tokens("validation")), len(self.task.tokens("test")))
 
@@ -326,27 +265,6 @@ def _metrics(sums: Sums) -> dict[str, Float[np.ndarray, "P"]]:
 
 
 @cached_by_task
-def _chunks(task: TextTask, marker: int, train: TrainSettings, placement: Placement) -> Feed:
-    size, length = train.batch_size, train.max_length
-    sharding = placement.sharding(None, "run", "batch")
-    shape = (CHUNK_STEPS, placement.size, size, length)
-    batch = jax.vmap(functools.partial(text_example, task, marker), 0, per_example())
-    program = jit_chunks(jax.vmap(jax.vmap(batch, 0, per_example())), placement)
-
-    def make(seeds: Int[Array, "P"], first: int, stop: int) -> Any:
-        stream, on_host = task.tokens("train"), np.asarray(seeds)
-        tokens, choices = np.zeros(shape, np.int32), len(stream) - length + 1
-        for seed in set(on_host.tolist()):
-            for step in range(first, stop):
-                starts = generator("train", seed, step).integers(choices, size=size)
-                tokens[step - first, on_host == seed] = _cut(stream, starts, length)
-        return program(jax.device_put(tokens, sharding))
-
-    return Feed(make, program.eval_shape(jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding)))
-
-
-@cached_by_task
-def _batches(task: TextTask, marker: int, shape: tuple[int, int], placement: Placement) -> Feed:
-    batch = jax.vmap(functools.partial(text_example, task, marker), 0, per_example())
-    program = jit_batches(batch, placement)
+def _batches(_: TextTask, recipe: TextRecipe, shape: tuple[int, int], placement: Placement) -> Feed:
+    program = jit_batches(recipe.lay_out, placement)
     return Feed(program, program.eval_shape(jax.ShapeDtypeStruct(shape, np.int32)))
