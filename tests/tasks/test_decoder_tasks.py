@@ -13,8 +13,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import pytest
+from distributions import assert_distributed, uniform
 from plain_decoder_solvers import GIVEN, PADDING, SCORED, SOLVERS, WORKING
-from test_tasks import assert_distributed, uniform
 
 from pe_research.core.random import make_key
 from pe_research.errors import UsageError
@@ -102,7 +102,7 @@ def assert_solved(task, prompt, answer):
 def with_hints(spec):
     """The task with two more hints than it needs."""
     task = parse_task(spec)
-    return dataclasses.replace(task, hints=task.place_count(SHORT) + 2)
+    return dataclasses.replace(task, hints=task.position_count(SHORT) + 2)
 
 
 def test_every_decoder_task_has_a_plain_solver_a_summary_and_a_family():
@@ -207,7 +207,7 @@ def test_removing_the_hints_restores_the_example(spec):
     for hinted, plain in zip(draw(task), draw(parse_task(spec)), strict=True):
         assert (hinted.prompt[1::2], hinted.answer[1::2]) == (plain.prompt, plain.answer)
         hints = hinted.prompt[::2] + [word for word, _ in hinted.answer[::2]]
-        assert set(hints) == set(range(min(hints), min(hints) + task.place_count(plain.n)))
+        assert set(hints) == set(range(min(hints), min(hints) + task.position_count(plain.n)))
         roles = [WORKING if role == SCORED else role for _, role in plain.answer]
         assert [role for _, role in hinted.answer[::2]] == roles
         for name in set(task.tag_names) - {"remaining"}:

@@ -5,6 +5,7 @@ import importlib.util
 import re
 
 import jax
+import jax.extend
 import numpy as np
 import pytest
 from closed_forms import TESTED_ALONE
@@ -26,6 +27,7 @@ from pe_research.training.step_options import StepOptions
 SMALL = TINY | {"encoding": "rope", "model": TINY["model"] | {"dropout": 0.0}}
 # These are applied to a trained model, so it is scoring that must lower with them.
 REMEDIES = expand("position_bias").evaluation.extensions
+LOWERED = set()
 PLUGIN = """\
 import dataclasses
 import jax.numpy as jnp
@@ -45,13 +47,18 @@ def plugin(tmp_path):
     return tmp_path / "eig.py"
 
 
+@functools.cache
+def runs_of(config):
+    return expand(config).runs
+
+
 def traced_step(name):
     """On the task and with the partners that the catalogue gives the encoding, if it is there."""
-    for run in (run for config in ("graphs", "fields") for run in expand(config).runs):
+    for run in (run for config in ("graphs", "fields") for run in runs_of(config)):
         if re.search(rf"\b{name}\b", run.settings["encoding"]):
             return traced(run.recipe())
     on_sequences = "sequences" in known_encodings()[name]().works_on
-    runs = expand("catalogue" if on_sequences else "image_catalogue").runs
+    runs = runs_of("catalogue" if on_sequences else "image_catalogue")
     cells = [(run.settings["task"], run.settings["encoding"]) for run in runs]
     tags = set(known_encodings()[name]().needs_tags)
     able = (
@@ -74,11 +81,22 @@ def traced(recipe):
     return population.traced(Placement.of(2, recipe.train.batch_size, budget))
 
 
+def operations(jaxpr):
+    """Each primitive with its operands' types, which decide whether a platform can lower it."""
+    for step in jaxpr.eqns:
+        yield step.primitive.name, frozenset(str(getattr(v.aval, "dtype", "")) for v in step.invars)
+    for inner in jax.extend.core.subjaxprs(jaxpr):
+        yield from operations(inner)
+
+
 def assert_lowers(program):
-    for platform in ("tpu", "cuda"):
+    """Lowering is slow, so a program is spared it if all its operations have passed before."""
+    found = set(operations(program.jaxpr.jaxpr))
+    assert "dot_general" in {name for name, _ in found}
+    for platform in ("tpu", "cuda") if found - LOWERED else ():
         text = program.lower(lowering_platforms=(platform,)).as_text()
-        assert "stablehlo.dot_general" in text
         assert not re.search("lapack|callback", text)  # Those would run on the host.
+    LOWERED.update(found)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +133,7 @@ def test_lowering_notices_an_operation_that_a_tpu_lacks(plugin):
     step = traced_step("eig")
     step.lower(lowering_platforms=("cpu",))
     with pytest.raises(NotImplementedError, match="eig"):
-        step.lower(lowering_platforms=("tpu",))
+        assert_lowers(step)
 
 
 @pytest.fixture

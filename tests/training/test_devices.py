@@ -1,38 +1,64 @@
-"""Several devices give the results of one. Each case runs in a process of its own."""
+"""Several devices give the results of one. Only a new process can have several."""
 
 import json
 import os
+import subprocess
+import sys
 
 import pandas as pd
 import pytest
-from tiny import TINY, VIT, run_command
+from tiny import TINY, run_command
 
 from pe_research.sweep import run_sweep
 
+FOUR = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+COMPARE = """
+import jax
+import numpy as np
+from tiny import TINY, VIT, members_of
+from pe_research.sweep.expansion import expand
+from pe_research.training.devices import DeviceBudget
+from pe_research.training.evaluation import Evaluator
+from pe_research.training.population import Population
 
-@pytest.mark.parametrize(
-    ("base", "runs", "population"),
-    [
-        (TINY, 2, 2),
-        pytest.param(VIT, 2, 2, marks=pytest.mark.slow),
-        pytest.param(TINY, 10, 12, marks=pytest.mark.slow),
-        pytest.param(TINY, 3, 3, marks=pytest.mark.slow),
-    ],
-)
-def test_four_devices_agree_with_one(tmp_path, base, runs, population):
+def results(sweep, runs, budget):
+    recipe, settings = sweep.runs[0].recipe(), sweep.evaluation
+    population = Population(recipe, members_of(range(runs)), (recipe.trained[-1],), budget)
+    state, metrics = population.train(population.initial_state(), 0, recipe.train.steps)
+    scores = Evaluator(recipe, settings, budget).score(state.weights, recipe.tested(settings)[-1:])
+    return population.placement, (metrics, [score.metrics for score in scores])
+
+for config, counts in [(VIT, [2]), (TINY, [3, 10])]:
+    sweep = expand(config)
+    _, one = results(sweep, max(counts), DeviceBudget(1e9, cores=1))
+    for runs in counts:
+        placement, four = results(sweep, runs, DeviceBudget(1e9))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b[:runs], 0, 1e-5), four, one)
+        print(placement.size, placement.mesh.devices.shape)
+"""
+
+
+@pytest.mark.slow
+def test_split_batches_and_filler_members_change_no_result():
     """Two runs split the batch in two, three split it in four, and ten need filler members."""
-    config = base | {"sweep": {"seed": list(range(runs))}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
+    environment = os.environ | FOUR | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", COMPARE]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.stdout.splitlines() == ["2 (2, 2)", "3 (1, 4)", "12 (4, 1)"], result.stderr
+
+
+def test_a_sweep_on_four_devices_agrees_with_one(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(TINY))
+    environment = os.environ | FOUR
     result = run_command(
         "sweep", "--config", "config.json", "--workdir", "four", cwd=tmp_path, env=environment
     )
     assert result.returncode == 0, result.stdout + result.stderr
-    run_sweep(config, tmp_path / "one")
+    run_sweep(TINY, tmp_path / "one")
 
     listed = pd.read_csv(tmp_path / "four/runs.csv")
-    assert listed.seed.tolist() == list(range(runs)) and listed.run_id.is_unique
-    assert set(zip(listed.devices, listed.population, strict=True)) == {("4 x cpu", population)}
+    assert listed.seed.tolist() == [0, 1] and listed.run_id.is_unique
+    assert set(zip(listed.devices, listed.population, strict=True)) == {("4 x cpu", 2)}
     for name in ("curves.csv", "training.csv"):
         one, four = (pd.read_csv(tmp_path / folder / name) for folder in ("one", "four"))
         pd.testing.assert_frame_equal(four, one, rtol=0, atol=1e-5)
