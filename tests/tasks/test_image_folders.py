@@ -139,6 +139,11 @@ def test_train_may_be_a_class(tmp_path):
     assert Images(path=write(tmp_path, classes({"car": 3, "train": 3}))).output_vocab == 2
 
 
+def test_one_of_many_classes_may_be_a_test_tube(tmp_path):
+    sizes = dict.fromkeys([*"abcdefghij", "test_tube"], 3)
+    assert Images(path=write(tmp_path, classes(sizes))).output_vocab == 11
+
+
 def test_names_nesting_links_and_litter_change_nothing(pets, tmp_path):
     suffixes = [".PNG", ".jpg", "", ".png_large"]
     files = {
@@ -317,6 +322,7 @@ REFUSED = {
     "huge": (PETS | {"cat/x.pgm": b"P5 13000 13000 255 "}, r"x\.pgm: .*limit of 67,108,864 pixels"),
     "flat val": (classes({"train/a": 3, "train/b": 3, "val": 3}), "val is named as held out"),
     "val beside classes": (PETS | classes({"val": 3}), "cat, dog as no split; val as validation"),
+    "dev in train": (classes({"train/a": 3, "train/b": 3, "train/dev": 3}), "dev as validation"),
     "eval in a class": (PETS | classes({"cat/Eval": 1}), "cat/Eval/0.png as held out"),
     "test in a name": (PETS | {"cat/cat_test_1.jpg": PHOTO}, "cat/cat_test_1.jpg as test"),
     "all seen": (

@@ -18,7 +18,7 @@ from pe_research.tasks.text.sources import DEFAULT_FIELD
 _TEXT = {".txt", ".text"}
 _NO_DATA = re.compile(
     r"(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff|bib))?"
-    r"|dataset_(infos?|dict)\.json|.*(~|\.bak)",
+    r"|(dataset_infos?|dataset_dict|state)\.json|.*(~|\.bak)",
     re.IGNORECASE,
 )
 # In source code, test_parser.py is a program like any other, and not held-out data.

@@ -86,21 +86,11 @@ def _parts(root: Path) -> tuple[dict[str, Path], dict[str, Path], list[str]]:
     splits = {path: name.splits[0] for path, name in names.items() if name.is_bare}
     trains = [path for path in splits if names[path].splits == ("train",)]
     held_out = [path for path in splits if "train" not in names[path].splits]
-    read = {path: " and ".join(name.splits) or "no split" for path, name in names.items()}
-    unclear = UsageError(
-        f"The names in {root} only partly say how it is split. They were read so: "
-        f"{how_read(read, root)}. {_REMEDY}"
-    )
     # Trains may be a class, beside cars.
     if not trains or not (held_out or _subfolders(trains[0])):
-        marked = [path for path, name in names.items() if {*name.splits} - {"train"}]
-        # Among many classes, one may be a test tube.
-        is_chance = 10 * len(marked) < len(top) and not any(map(_subfolders, marked))
-        if held_out or (marked and not is_chance):
-            raise unclear
-        return top, {}, []
+        return _classes(root), {}, []
     if len(trains) > 1:
-        raise unclear
+        raise _partly_split(root)
     if len(top) > 1 and not held_out:
         raise UsageError(
             f"{trains[0]} may be a class, or may hold the classes. Rename it if it is a class, and "
@@ -120,7 +110,27 @@ def _parts(root: Path) -> tuple[dict[str, Path], dict[str, Path], list[str]]:
             "classes. Sort them into a subfolder for each class, or move the folder away."
         )
     unused = [name for name, path in top.items() if path not in (trains[0], test)]
-    return _subfolders(trains[0]), _subfolders(test) if test else {}, unused
+    return _classes(trains[0]), _subfolders(test) if test else {}, unused
+
+
+def _classes(folder: Path) -> dict[str, Path]:
+    """Those to train on, so none may be named as held out."""
+    found = _subfolders(folder)
+    marked = [path for name, path in found.items() if {*read_name(name).splits} - {"train"}]
+    # Among many classes, one may be a test tube.
+    is_split = any(read_name(path.name).is_bare or _subfolders(path) for path in marked)
+    if is_split or (marked and 10 * len(marked) >= len(found)):
+        raise _partly_split(folder)
+    return found
+
+
+def _partly_split(folder: Path) -> UsageError:
+    splits = {path: read_name(name).splits for name, path in _subfolders(folder).items()}
+    read = {path: " and ".join(found) or "no split" for path, found in splits.items()}
+    return UsageError(
+        f"The names in {folder} only partly say how it is split. They were read so: "
+        f"{how_read(read, folder)}. {_REMEDY}"
+    )
 
 
 def _refuse_held_out_files(root: Path, classes: Iterable[Path], files: list[Path]) -> None:
