@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pe_research.analysis.frames import Size, sides
-from pe_research.analysis.metrics import METRICS
+from pe_research.analysis.metrics import metric_of
 from pe_research.kinds import UNUSED_KEYS
 
 THRESHOLD = 0.9
@@ -38,13 +38,11 @@ def settings_text(runs: pd.DataFrame) -> pd.DataFrame:
     Those that a run's kind of model or its task ignores are "unset".
     """
     names = ["model", "learning_rate", *sorted(name for name in runs if "." in name)]
-    text = runs.reindex(columns=names).map(_setting).astype(object)
-    for kind, unused in UNUSED_KEYS.items():
-        text.loc[text["model"] == kind, text.columns.isin(unused)] = "unset"
-    metrics = runs.reindex(columns=["metric"])["metric"]
-    for name, metric in METRICS.items():
-        text.loc[metrics == name, text.columns.isin(metric.unused_keys)] = "unset"
-    return text
+    rows = []
+    for run in runs.reindex(columns=[*names, "metric"]).to_dict("records"):
+        unused = {*UNUSED_KEYS.get(run["model"], ()), *metric_of(run["metric"]).unused_keys}
+        rows.append(["unset" if name in unused else _setting(run[name]) for name in names])
+    return pd.DataFrame(rows, runs.index, names, dtype=object)
 
 
 def _setting(value: Any) -> str:
