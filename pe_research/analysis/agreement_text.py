@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from pe_research.analysis.agreement import NOT_COMPARED
+from pe_research.analysis.agreement import NOT_COMPARED, is_confirmed
 from pe_research.analysis.luck import AGREES, DIFFERS, UNCLEAR
 from pe_research.analysis.wording import extended, joined, number
 
@@ -35,7 +35,9 @@ def agreement_text(table: pd.DataFrame) -> str:
             f"The rerun DIFFERS from the record in {counts[DIFFERS]:,} of them."
         )
     elif UNCLEAR in counts:
-        lines.append(f"The rerun is unclear in {counts[UNCLEAR]:,} of them. Run more seeds.")
+        lines.append(f"The rerun is not confirmed in {counts[UNCLEAR]:,} of them. Run more seeds.")
+    elif not is_confirmed(table):
+        lines.append("The rerun is not confirmed: some of what was run here could not be compared.")
     else:
         if (is_wide := (compared["allowed"] > 0.5) & (compared["recorded"] <= 1)).any():
             lines.append(f"In {is_wide.sum():,}, seeds are too few to rule out even a large gap.")
@@ -47,7 +49,7 @@ def _line(row: dict[Any, Any]) -> str:
     name = extended(row["encoding"], row["extension"])
     what = joined(name, f"learning_rate={row['learning_rate']:g}", row["settings"], row["protocol"])
     gap = ""
-    if row["points"] and row["verdict"] != AGREES:
+    if row["verdict"] != AGREES and pd.notna(row["allowed"]):
         where = f"averaged over {row['axis']}"
         if pd.notna(row["x"]):
             where = f"at {row['axis']} {row['x']:g}"

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 AGREES, UNCLEAR, DIFFERS = "agrees", "unclear", "differs"
 FALSE_ALARMS = 0.05  # For a whole file, were scores normal: half for points, half for means.
-_STRIKING = 5  # Standard errors, and negligible gaps, beyond which nothing is called agreement.
+STRIKING = 5  # Standard errors, and negligible gaps, beyond which nothing is called agreement.
 _TOO_MANY = 0.01  # Splits are not put down to luck once so many are this unlikely.
 
 # The two widest ranges of seeds at a place, on one task or on any (None), and whose they are.
@@ -84,8 +84,10 @@ def _verdict(
     gap, freedom = np.abs(np.nanmean(old, 0) - np.nanmean(new, 0)), np.maximum(n + m - 2, 1)
     error = np.sqrt((n * np.nanvar(old, 0) + m * np.nanvar(new, 0)) / freedom * (1 / n + 1 / m))
     allowed = np.maximum(-special.stdtrit(freedom, tails) * error, samples.negligible)
-    fails = (gap > allowed) & (n + m > 2)
-    striking = np.maximum(_STRIKING * np.maximum(error, samples.negligible), others)
+    # One seed a side shows no spread, but a run should not lie far from its own record.
+    is_far = samples.same_seeds & (gap > STRIKING * samples.negligible)
+    fails = (gap > allowed) & ((n + m > 2) | is_far)
+    striking = np.maximum(STRIKING * np.maximum(error, samples.negligible), others)
     is_sure, is_odd = fails & (gap > others), gap > np.minimum(allowed, striking)
     at = int(np.lexsort((gap / allowed, is_odd, fails, is_sure))[-1])
     if is_sure[at] or not is_odd[at]:

@@ -1,5 +1,7 @@
 """Recorded curves, read and checked, in a form that can be matched with a workdir's."""
 
+import itertools
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pe_research.analysis.exports import original_text
 from pe_research.analysis.metrics import METRICS
 from pe_research.errors import UsageError
 
@@ -14,32 +17,38 @@ NAMES = ["task", "model", "encoding", "learning_rate"]
 SCORED_AS = ["extension", "protocol"]
 PLACE = ["split", "step", "metric", "axis", "axis2", "x", "x2"]
 SHARES = [name for name, metric in METRICS.items() if metric.is_share]
-_OPTIONAL = ["run_id", "extension", "axis2", "x2", "examples"]
+_OPTIONAL = ["run_id", "extension", "axis2", "x2", "examples", "non_finite"]
 _REQUIRED = [c for c in [*NAMES, "seed", *SCORED_AS, *PLACE, "value"] if c not in _OPTIONAL]
-_NUMBERS = ["seed", "learning_rate", "step", "x", "x2", "examples", "value"]
-_REMEDY = "Give a workdir's curves.csv, or some of its rows, in UTF-8 with commas between columns."
+_NUMBERS = ["seed", "learning_rate", "step", "x", "x2", "examples", "non_finite", "value"]
+_REMEDY = "Give a workdir's curves.csv, or some of its rows, as CSV in UTF-8."
+_MOST_TITLE_LINES = 20
 
 
 def read_recorded(source: str | Path | pd.DataFrame) -> pd.DataFrame:
     """Rows of a curves.csv. The columns of other settings come last, and have dotted names."""
     where = "the recorded curves" if isinstance(source, pd.DataFrame) else str(source)
-    table = source.reset_index(drop=True) if isinstance(source, pd.DataFrame) else _read(source)
+    if isinstance(source, pd.DataFrame):
+        table, delimiter = source.set_axis(range(2, len(source) + 2)), ","
+    else:
+        table, delimiter = _read(source)
     table = table.rename(columns=lambda name: str(name).strip().lower())
     if missing := [name for name in _REQUIRED if name not in table]:
-        raise UsageError(f"The first line of {where} lacks {', '.join(missing)}. {_REMEDY}")
+        raise UsageError(f"The header of {where} lacks {', '.join(missing)}. {_REMEDY}")
     if table.columns.has_duplicates:
-        raise UsageError(f"The first line of {where} repeats a column. {_REMEDY}")
+        raise UsageError(f"The header of {where} repeats a column. {_REMEDY}")
     settings = [name for name in table if "." in name]
     table = table.reindex(columns=[*_REQUIRED, *_OPTIONAL, *settings])
     text = pd.DataFrame({name: each_distinct(table[name], _text) for name in table})
     text = text[(text != "").any(axis=1)]
+    if delimiter != ",":  # Only then is a comma in a number sure to be a decimal comma.
+        text = text.assign(**{n: each_distinct(text[n], _pointed) for n in [*_NUMBERS, *settings]})
     if text.empty:
         raise UsageError(f"There are no scores in {where}. {_REMEDY}")
 
     def refuse(rows: pd.Series, column: str, wanted: str) -> None:
         if rows.any():
             row = rows.idxmax()
-            found = f"{column} is {text.at[row, column]!r} on line {row + 2} of {where}"
+            found = f"{column} is {text.at[row, column]!r} on line {row} of {where}"
             raise UsageError(f"{found}. Make it {wanted}.")
 
     for name in _REQUIRED[:-1]:
@@ -47,24 +56,35 @@ def read_recorded(source: str | Path | pd.DataFrame) -> pd.DataFrame:
     rows = text.assign(**{n: pd.to_numeric(text[n], errors="coerce") for n in _NUMBERS})
     is_share = rows["metric"].isin(SHARES)
     for name in _NUMBERS:
-        is_fine = rows[name] >= 0 if name == "value" else np.isfinite(rows[name])
-        refuse(~is_fine & (text[name] != ""), name, "a number from 0 up, written as in 0.5")
-    refuse(is_share & ~(rows["value"] <= 1), "value", "a share from 0 to 1")
+        is_fine = rows[name].notna() if name == "value" else np.isfinite(rows[name])
+        refuse(~is_fine & (text[name] != ""), name, "a number, written as in 0.5")
+    refuse(is_share & ~rows["value"].between(0, 1), "value", "a share from 0 to 1")
     rows = rows.assign(**{n: each_distinct(text[n], setting) for n in ["learning_rate", *settings]})
     rows = rows.drop_duplicates()
     if (again := rows.duplicated([*NAMES, *settings, "seed", *SCORED_AS, *PLACE])).any():
         raise UsageError(
-            f"Line {again.idxmax() + 2} of {where} gives one seed a second score in the same "
+            f"Line {again.idxmax()} of {where} gives one seed a second score in the same "
             "place. Remove it, or keep the column of the setting in which the two runs differ."
         )
     return rows
 
 
-def _read(path: str | Path) -> pd.DataFrame:
+def _read(path: str | Path) -> tuple[pd.DataFrame, str]:
+    """Indexed by line number, and with its delimiter. A spreadsheet may put a title on top."""
     try:
         with Path(path).expanduser().open(encoding="utf-8-sig", newline="") as file:
-            options = {"keep_default_na": False, "skip_blank_lines": False}
-            return pd.read_csv(file, dtype="category", skipinitialspace=True, **options)
+            top = list(itertools.islice(file, _MOST_TITLE_LINES))
+            names = [set(re.findall(r"\w+", line.lower())) & {*_REQUIRED} for line in top]
+            header = max(range(len(top)), key=lambda at: len(names[at]), default=0)
+            delimiter = max(",;\t|", key="".join(top[header : header + 1]).count)
+            file.seek(0)
+            for _ in range(header):
+                file.readline()
+            options = {"keep_default_na": False, "skip_blank_lines": False, "index_col": False}
+            table = pd.read_csv(
+                file, sep=delimiter, dtype="category", skipinitialspace=True, **options
+            )
+            return table.set_axis(table.index + header + 2), delimiter
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else str(error).strip()
         raise UsageError(f"Cannot read {path}: {cause}. {_REMEDY}") from None
@@ -78,7 +98,11 @@ def each_distinct(column: pd.Series, function: Callable[[Any], str]) -> pd.Serie
 
 
 def _text(value: Any) -> str:
-    return str(value).strip()
+    return original_text(str(value).strip())
+
+
+def _pointed(text: str) -> str:
+    return text.replace(",", ".") if re.fullmatch(r"-?\d+,\d+([eE][+-]?\d+)?", text) else text
 
 
 def setting(value: Any) -> str:

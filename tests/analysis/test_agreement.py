@@ -12,7 +12,9 @@ from run_frames import frames, on_grid, run
 
 from pe_research import analysis
 from pe_research.analysis import agreement
+from pe_research.analysis.agreement import is_confirmed
 from pe_research.analysis.agreement_text import agreement_text
+from pe_research.analysis.exports import export_table
 from pe_research.analysis.recorded import read_recorded
 from pe_research.cli import main
 from pe_research.errors import UsageError
@@ -51,12 +53,14 @@ RECORD = record(*seeds(0.60, 0.62, 0.64))
 def test_other_seeds_agree_within_their_spread(values, verdict):
     table = agreement(*frames(*seeds(*values, first=5)), RECORD)
     assert list(table["verdict"]) == [verdict]
-    assert ("agrees" in agreement_text(table)) == (verdict == "agrees")
+    assert ("agrees" in agreement_text(table)) == (verdict == "agrees") == is_confirmed(table)
 
 
 def test_a_small_gap_without_spread_is_no_alarm_and_a_large_one_no_agreement():
     assert verdicts(seeds(0.99), record(*seeds(1.0, 1.0, 1.0))) == ["agrees"]
-    assert verdicts(seeds(0.9), record(*seeds(0.5))) == ["unclear"]
+    assert verdicts(seeds(0.9, first=1), record(*seeds(0.5))) == ["unclear"]
+    assert verdicts(seeds(0.55), record(*seeds(0.5))) == ["unclear"]
+    assert verdicts(seeds(0.9), record(*seeds(0.5))) == ["differs"]  # It is the same run.
 
 
 def test_a_split_that_other_seeds_show_too_is_unclear_until_there_are_many():
@@ -109,12 +113,87 @@ def test_what_cannot_be_compared_never_agrees(rerun, note):
     table = agreement(*frames(*rerun), record(*seeds(0.6, 0.64), settings=["model.width"]))
     assert list(table["verdict"]) == ["not compared"]
     assert note in agreement_text(table) and "agrees" not in agreement_text(table)
+    assert not is_confirmed(table)
 
 
 def test_a_part_is_compared_and_the_rest_is_counted():
     recorded = record(*seeds(0.6, 0.64), *seeds(0.6, 0.64, task="z")).query("metric != 'loss'")
     words = agreement_text(agreement(*frames(run({20: 0.62})), recorded))
     assert "1 of 2 recorded configurations, at 1 of 4 points" in words
+
+
+def test_a_part_may_be_confirmed_but_not_beside_a_rerun_that_was_not_compared():
+    recorded = record(*seeds(0.6, 0.64), *seeds(0.6, 0.64, task="z"))
+    assert is_confirmed(agreement(*frames(*seeds(0.62)), recorded))
+    for change in [{"status": "failed"}, {"protocol": "other"}, {"learning_rate": 0.5}]:
+        table = agreement(*frames(*seeds(0.62), *seeds(0.62, task="z", **change)), recorded)
+        assert not is_confirmed(table) and "not confirmed" in agreement_text(table)
+
+
+def scattered(count, scale=1.0):
+    """Seeds that lie far apart, as runs and as a record."""
+    made = [run(dict.fromkeys(range(10, 70, 10), 0.5), seed=seed) for seed in range(count)]
+    random, rows = np.random.default_rng(0), record(*made)
+    losses = scale * np.exp(random.normal(0, 1, len(rows)))
+    values = np.where(rows["metric"] == "loss", losses, random.uniform(0.3, 0.8, len(rows)))
+    return frames(*made)[0], rows.assign(value=values)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 5])
+@pytest.mark.parametrize("scale", [1, 0.001])
+def test_the_same_runs_with_every_loss_doubled_differ(count, scale):
+    runs, rows = scattered(count, scale)
+    assert is_confirmed(agreement(runs, rows, rows))
+    doubled = rows.assign(value=rows["value"].mask(rows["metric"] == "loss", 2 * rows["value"]))
+    for recorded in (doubled, doubled.query("metric == 'loss'").drop(columns="run_id")):
+        (row,) = agreement(runs, rows, recorded).itertuples()
+        assert (row.verdict, row.metric) == ("differs", "loss")
+
+
+def test_a_run_that_repeats_its_losses_must_repeat_its_accuracy():
+    runs, rows = scattered(3)
+    changed = rows.assign(value=rows["value"] + 0.05 * (rows.index == 4))
+    (row,) = agreement(runs, rows, changed).itertuples()
+    assert (row.verdict, row.metric, row.x) == ("differs", "accuracy", 30)
+
+
+@pytest.mark.parametrize("drift", [1e-5, 1e-3, 0.1, 1])
+def test_the_same_runs_may_drift_as_far_as_other_seeds(drift):
+    runs, rows = scattered(3)
+    other_seed = np.roll(rows["value"], len(rows) // 3)
+    rerun = rows.assign(value=rows["value"] + drift * (other_seed - rows["value"]))
+    assert is_confirmed(agreement(runs, rerun, rows))
+
+
+def test_an_old_records_loss_is_the_loss_per_example():
+    runs, old = scattered(3)
+    losses = old.query("metric == 'loss'")
+    new = old.assign(value=old["value"].mask(old["metric"] == "loss", 3 * old["value"]))
+    new = pd.concat([new, losses.assign(metric="loss_per_example")]).assign(non_finite=0)
+    for recorded in (old, new, new.query("metric == 'loss'")):
+        assert is_confirmed(agreement(runs, new, recorded))
+    assert not is_confirmed(agreement(runs, new, old.assign(non_finite=0)))
+
+
+@pytest.mark.parametrize("title", ["", "Curves, as recorded\r\n\r\n"])
+@pytest.mark.parametrize(("sep", "decimal"), [(",", "."), (";", ","), ("\t", "."), ("\t", ",")])
+def test_a_record_as_a_spreadsheet_saves_it(sep, decimal, title, tmp_path):
+    rerun = seeds(0.61, 0.62, encoding="a(b=1, c='d;e')", model__dropout=0.1)
+    recorded, path = record(*rerun, settings=["model.dropout"]), tmp_path / "curves.csv"
+    written = recorded.to_csv(sep=sep, decimal=decimal, index=False, lineterminator="\r\n")
+    path.write_text(title + written, "utf-8-sig", newline="")
+    expected = agreement(*frames(*rerun), recorded)
+    pd.testing.assert_frame_equal(agreement(*frames(*rerun), path), expected)
+    path.write_text(title + written.replace("test", "", 1), "utf-8-sig", newline="")
+    with pytest.raises(UsageError, match=f"split is '' on line {4 if title else 2} "):
+        agreement(*frames(*rerun), path)
+
+
+def test_cells_that_were_made_safe_are_read_as_their_text(tmp_path):
+    rerun = [on_grid(one, {(0.5, 20): 0.5}, axis="=1+1") for one in seeds(0.6, encoding="-a")]
+    (tmp_path / "curves.csv").write_text(export_table(record(*rerun), "csv"))
+    (row,) = agreement(*frames(*rerun), tmp_path / "curves.csv").itertuples()
+    assert (row.verdict, row.points, row.points_left_out) == ("agrees", 5, 0)
 
 
 def test_settings_that_the_record_lacks_are_not_pooled():
@@ -128,7 +207,7 @@ def test_settings_that_the_record_lacks_are_not_pooled():
 def test_a_rerun_that_only_diverges_differs():
     assert verdicts([run(status="diverged")], RECORD) == ["differs"]
     table = agreement(*frames(*seeds(0.62), run(seed=1, status="diverged")), RECORD)
-    assert "1 diverged" in agreement_text(table)
+    assert "1 diverged" in agreement_text(table) and not is_confirmed(table)
 
 
 def test_specs_match_however_they_are_written():
