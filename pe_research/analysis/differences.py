@@ -43,7 +43,8 @@ def differences(
 
     They are named as in the report, such as "a" or "a with b". With only one given, it is set
     against each other encoding; with neither, every pair appears once. Each side has the learning
-    rate chosen on validation; all other settings, the protocol and the lengths are the same.
+    rate chosen on validation; all other settings, the protocol and the lengths are the same. A
+    diverged seed counts as in `scores`.
 
     There is a row for each task and `score`, and again for each shifted test (`axis` and `x`). If
     `pointwise`, there is one for each place that `curve_means` has instead. Where several tasks
@@ -86,7 +87,7 @@ def differences_of(
 def _pair(
     study: Study, groups: tuple[Group, Group], pointwise: bool
 ) -> Iterator[tuple[Summary, dict[int, float], set[int]]]:
-    """A side with no scores still gives rows, so that its diverged seeds are seen."""
+    """A side with no scores still gives rows, so that its missing seeds are seen."""
     ours, theirs = (study.curves[group] for group in groups)
     for axis, curve in (theirs | ours).items():
         sides = [side[axis] for side in (ours, theirs) if axis in side]

@@ -42,7 +42,9 @@ def export_table(table: pd.DataFrame, format: Literal["csv", "markdown", "latex"
     if format == "csv":
         words = {n: table[n].map(_inert, na_action="ignore") for n in table if _is_text(table[n])}
         header = [_inert(name) for name in table]
-        return table.assign(**words).to_csv(index=False, header=header, lineterminator="\n")
+        # Python 3.11 quotes a cell for a carriage return only if the lines end with one.
+        text = table.assign(**words).to_csv(index=False, header=header, lineterminator="\r\n")
+        return text.replace("\r\n", "\n")
     columns = _readable(table)
     escape = markdown_text if format == "markdown" else _latex
     escaped = {text: escape(text) for cells in columns.values() for text in set(cells)}

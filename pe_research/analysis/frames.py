@@ -11,36 +11,36 @@ from pe_research.kinds import UNUSED_KEYS
 
 Size = int | str  # A length, a square's side, or a resolution such as "28x56".
 OWNER = ["run_id", "extension", "protocol"]  # With which each frame's index begins.
+COUNTS = ["non_finite", "seen_in_training"]  # Columns of curves.csv, NaN where they are unknown.
 
 
 def score_rows(runs: pd.DataFrame, curves: pd.DataFrame, metric: str = "") -> pd.DataFrame:
     """Those of one metric, by default each run's own. They are marked `final` at the last step."""
-    rows = curves.reindex(
-        columns=[*OWNER, "split", "step", "axis", "x", "axis2", "x2", "metric", "value"]
-    )
+    place = ["split", "step", "axis", "x", "axis2", "x2"]
+    rows = curves.reindex(columns=[*OWNER, *place, "metric", "value", *COUNTS])
     own = runs.reindex(columns=["run_id", "train.steps", "metric"]).set_index("run_id")
     wanted, worst = np.zeros(len(rows), bool), np.full(len(rows), np.nan)
     for name, alike in own.groupby("metric", dropna=False, observed=True):
         chosen = metric_of(metric or name)
         found = (rows["run_id"].isin(alike.index) & (rows["metric"] == chosen.name)).to_numpy()
         wanted |= found
-        worst[found] = np.inf if chosen.is_loss else np.nan
-    rows = rows[wanted].astype({"value": float})
+        worst[found] = chosen.worst
+    rows = rows[wanted].astype(dict.fromkeys(["value", *COUNTS], float))
     return rows.assign(
         extension=rows["extension"].astype(object).fillna(""),  # A CSV reads "" as missing.
         final=rows["step"] == rows["run_id"].map(own["train.steps"]),
-        # A loss that is no number is the worst there is. As a gap, it would flatter the mean.
-        value=rows["value"].where(rows["value"].notna(), worst[wanted]),
+        # As a gap, a score that is no number would flatter the mean.
+        value=rows["value"].where(np.isfinite(rows["value"]), worst[wanted]),
     )
 
 
-def by_size(rows: pd.DataFrame) -> pd.DataFrame:
+def by_size(rows: pd.DataFrame, column: str = "value") -> pd.DataFrame:
     """A row per (*OWNER, split, step, final) and a column per length or resolution."""
     is_length = (rows["axis"] == "length") & (rows["axis2"].isna() | (rows["axis2"] == ""))
     rows = rows[is_length | (rows["axis"] == "resolution")]
     rows = rows.assign(x=sizes_of(rows))
     keys = [*OWNER, "split", "step", "final", "x"]
-    table = rows.groupby(keys, observed=True)["value"].mean().unstack("x")
+    table = rows.groupby(keys, observed=True)[column].mean().unstack("x")
     return table[sorted(table, key=sides)]
 
 

@@ -1,5 +1,6 @@
 """Which runs are pooled as seeds of one another, and which learning rate stands for them."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -33,6 +34,9 @@ class Group:
     validation_score: float = np.nan
     chosen: bool = False
     shown: bool = True
+    rivals: list["Group"] = dataclasses.field(default_factory=list, repr=False)  # On its board.
+    non_finite: float = np.nan  # Test outputs, over all of its scored seeds.
+    seen_in_training: float = np.nan  # The share of its in-distribution test examples.
 
     @property
     def metric(self) -> Metric:
@@ -112,6 +116,36 @@ class Group:
         own = of_runs(frame, self.test.index)
         return _shared(select(own, extension=self.extension, protocol=self.protocol))
 
+    def with_diverged(
+        self, frame: pd.DataFrame | None = None, metric: Metric | None = None, alone: bool = False
+    ) -> pd.DataFrame:
+        """`test`, or its rows `among` a frame of some `metric`, and a row for each diverged seed.
+
+        Such a seed scores chance, so that no mean gains by losing it. A model's loss can be far
+        worse than chance, so there it scores no better than the worst seed on the board. With
+        `alone`, it has a row even where every seed diverged.
+        """
+
+        def scored(group: Group) -> pd.DataFrame:
+            return group.test if frame is None else group.among(frame)
+
+        own, metric = scored(self), metric or self.metric
+        if not self.diverged or (own.empty and not (alone and self.diverged == len(self.runs))):
+            return own
+        chance = self.chance if metric == self.metric else np.nan
+        needs_worst = metric.is_loss or np.isnan(chance)
+        board = own
+        if needs_worst or own.empty:
+            board = pd.concat([rows for rows in map(scored, self.rivals) if len(rows)] or [own])
+            board = board[own.columns] if len(own) else board
+        stand_in = pd.Series(chance, board.columns, float)
+        if needs_worst:
+            worst = (metric.sign * board.where(np.isfinite(board))).min()
+            stand_in = (metric.sign * np.fmin(metric.sign * stand_in, worst)).fillna(metric.worst)
+        run_ids = self.runs.index[self.runs["status"] == "diverged"]
+        rows = pd.DataFrame([stand_in] * self.diverged, run_ids, board.columns)
+        return pd.concat([own, rows]) if len(own) else rows
+
 
 def seed_groups(runs: pd.DataFrame, scores: pd.DataFrame, baselines: pd.Series) -> list[Group]:
     """Every group, with its learning rate chosen or passed over. `scores` is from `by_size`."""
@@ -120,6 +154,7 @@ def seed_groups(runs: pd.DataFrame, scores: pd.DataFrame, baselines: pd.Series) 
     runs = runs.sort_values(["seed", "run_id"]).set_index("run_id")
     # A run keeps its scores while it waits to be scored at more lengths.
     complete = (runs["status"] == "done") | runs.get("scored", False)
+    complete &= runs["status"] != "diverged"
     final = select(of_runs(scores, runs.index[complete]), final=True).droplevel("step")
     groups, baseline = [], baselines.to_dict()
     for _, task_runs in runs.groupby("task"):
@@ -137,6 +172,10 @@ def seed_groups(runs: pd.DataFrame, scores: pd.DataFrame, baselines: pd.Series) 
             names = sorted(own.index.unique("extension"))
             groups += candidates if "" in names or not names else []
             groups += [_with(group, name, own) for name in names if name for group in candidates]
+    rivals = collections.defaultdict(list)
+    for group in groups:
+        group.rivals = rivals[group.settings["task"], group.board]
+        group.rivals.append(group)
     return groups
 
 

@@ -17,7 +17,8 @@ def curve_means(runs: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
     """A row for each length, resolution, shifted test and position of each `shown` row of `scores`.
 
     `mean`, its 95% interval from `low` to `high`, `min` and `max` are of the final test scores of
-    the `scored` seeds. `axis`, `x`, `axis2` and `x2` are as in curves.csv.
+    the `scored` seeds and the `diverged` ones, which count as in `scores`. `axis`, `x`, `axis2` and
+    `x2` are as in curves.csv.
     """
     return means_of(Study(runs, curves))
 
@@ -32,9 +33,9 @@ def means_of(study: Study) -> pd.DataFrame:
             "metric": group.metric.words,
             "diverged": group.diverged,
         }
-        for curve in curves.values():
-            scored, values = len(curve.seeds), curve.values
-            counts = {"scored": scored, "unfinished": len(group.runs) - scored - group.diverged}
+        for curve in curves.values() if len(group.test) else ():
+            values, ended = curve.values, len(curve.seeds)
+            counts = {"scored": ended - group.diverged, "unfinished": len(group.runs) - ended}
             interval = mean_interval(values, group.metric.bounds)
             spreads = np.vstack([interval, values.min(0), values.max(0)]).T
             for point, spread in zip(curve.points, spreads, strict=True):

@@ -37,6 +37,11 @@ class Metric:
         return -1 if self.is_loss else 1
 
     @property
+    def worst(self) -> float:
+        """What a score that is not finite counts as."""
+        return 0.0 if self.is_share else -self.sign * math.inf
+
+    @property
     def direction(self) -> str:
         """Where a reader could not assume it."""
         return "lower is better" if self.is_loss else "" if self.is_share else "higher is better"

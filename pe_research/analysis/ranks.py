@@ -22,10 +22,10 @@ def ranks(
     """The `mean_rank` and `mean_reciprocal_rank` of each encoding, for each `score`. 1 is the best.
 
     Within a task, encodings with the same settings and protocol are ranked by their mean over
-    seeds, on the lengths that all have and at the learning rate chosen on validation. Ties share
-    the mean of their places, and one whose seeds all diverged comes last. A task on which any
-    encoding has no result is left out for all, so name `encodings` to rank only some. Shifted tests
-    (`axis` and `x`) have their own rows.
+    seeds, on the lengths that all have and at the learning rate chosen on validation. A diverged
+    seed counts as in `scores`, and an encoding whose seeds all diverged comes last. Ties share the
+    mean of their places. A task on which any encoding has no result is left out for all, so name
+    `encodings` to rank only some. Shifted tests (`axis` and `x`) have their own rows.
     """
     if isinstance(encodings, str) or (encodings is not None and len(set(encodings)) < 2):
         raise UsageError(f"Give a list of two or more encodings to rank, not {encodings!r}.")
@@ -70,7 +70,7 @@ def _places(
     study: Study, groups: list[Group | None]
 ) -> Iterator[tuple[Summary, np.ndarray | None]]:
     """The groups' ranks on one task, or None where they cannot all be compared."""
-    curves = [study.curves[group] if group else {} for group in groups]
+    curves = [study.curves[group] if group and len(group.test) else {} for group in groups]
     rivals = {
         place: (curves[place], -group.metric.sign if group else 1)
         for place, group in enumerate(groups)

@@ -24,11 +24,11 @@ _RESULTS = [
     *["solved", "solved_low", "solved_high", "best_of_n", "n"],
     *["breaks_at", "breaks_at_by_seed", "never_breaks", "never_learned"],
     *["longest_length", "longest_mean", "metric", "chance", "validation_score", "chosen", "shown"],
-    *["growth", "other_proportions"],
+    *["growth", "other_proportions", "seen_in_training", "non_finite", "left_out"],
 ]
 _OF_GROUP = [
     *["extension", "protocol", "variant", "diverged", "unfinished", "without_extension"],
-    *["validation_score", "chosen", "shown", "growth"],
+    *["validation_score", "chosen", "shown", "growth", "seen_in_training", "non_finite"],
 ]
 _ROUNDING = 1e-6  # Scores are float32, in which nine tenths is less than 0.9.
 
@@ -38,9 +38,14 @@ def scores(runs: pd.DataFrame, curves: pd.DataFrame, threshold: float = THRESHOL
 
     A seed's score is its final test `metric`, averaged over the tested lengths inside the training
     range (`in_distribution_*`) or above it (`extrapolation_*`). Means, minima and maxima are over
-    the `scored` seeds, at the lengths that they all have. Every other seed has `diverged`, is
-    `unfinished`, or is scored only `without_extension`. `variant` names the settings that vary
-    within the task. The best rows come first: on text the lowest, within each protocol.
+    the `scored` seeds, at the lengths that they all have, and those that `diverged`. These count as
+    `chance`, or for a loss as the worst seed on the task if that is worse. Every other seed is
+    `unfinished`, or scored only `without_extension`. `variant` names the settings that vary within
+    the task. The best rows come first: on text the lowest, within each protocol.
+
+    `seen_in_training` is the share of the in-distribution test examples that training also drew.
+    `non_finite` counts the scored seeds' test outputs that were not finite, and `left_out` the
+    held-out tokens or images that were not scored because they occur in the training data.
 
     `*_low` and `*_high` bound a 95% interval over seeds. `solved` is the share of scored and
     diverged seeds whose extrapolation score reaches `threshold`. `best_of_n` is the best such score
@@ -99,16 +104,17 @@ def _family(group: Group) -> tuple[str, ...]:
 
 
 def _row(group: Group, threshold: float) -> dict[str, Any]:
-    test = group.curve(group.test)
+    counted = group.with_diverged()
+    test = group.curve(counted)
     row = group.settings | {name: getattr(group, name) for name in _OF_GROUP}
     row |= {
         "metric": group.metric.words,
-        "scored": len(test),
+        "scored": len(group.test),
         "longest_length": np.nan if test.empty else test.columns[-1],
         "longest_mean": np.nan if test.empty else test.iloc[:, -1].mean(),
         "other_proportions": {
             resolution: seeds.agg(["mean", "min", "max"]).to_dict()
-            for resolution, seeds in group.test.drop(columns=test.columns).items()
+            for resolution, seeds in counted.drop(columns=test.columns).items()
         },
     }
     for score, part in zip(SCORES, (group.inside(test), group.beyond(test)), strict=True):

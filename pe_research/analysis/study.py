@@ -10,7 +10,15 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from pe_research.analysis.frames import baselines, by_cell, by_size, score_rows, sides
+from pe_research.analysis.frames import (
+    COUNTS,
+    OWNER,
+    baselines,
+    by_cell,
+    by_size,
+    score_rows,
+    sides,
+)
 from pe_research.analysis.groups import Group, seed_groups
 from pe_research.errors import unknown
 
@@ -40,7 +48,7 @@ Summary = tuple[str, Point]
 
 @dataclasses.dataclass
 class Curve:
-    """A group's final test scores along one axis."""
+    """A group's final test scores along one axis, with what its diverged seeds count as."""
 
     seeds: list[int]
     points: dict[Point, int]  # The column of each.
@@ -59,6 +67,7 @@ class Study:
         rows = score_rows(runs, curves)
         self.by_size, self.by_cell = by_size(rows), by_cell(rows)
         self.groups = seed_groups(runs, self.by_size, baselines(runs, curves))
+        _add_counts(self.groups, rows[rows["final"] & (rows["split"] == "test")])
 
     def rows(self, task: str, metric: str) -> pd.DataFrame:
         """A task's `score_rows` of any metric."""
@@ -100,6 +109,21 @@ def frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).astype({c: types[c] for c in types if c in columns})
 
 
+def _add_counts(groups: list[Group], rows: pd.DataFrame) -> None:
+    """From the rows of the final test scores."""
+    if rows[COUNTS].isna().all(axis=None):
+        return
+    whole = rows[rows["axis"] != "position"]  # Positions are parts of a length's score.
+    non_finite = whole.groupby(OWNER, observed=True)["non_finite"].sum(min_count=1).to_dict()
+    seen = by_size(rows, "seen_in_training").droplevel(["split", "step", "final"])
+    for group in groups:
+        counts = [
+            non_finite.get((run, group.extension, group.protocol)) for run in group.test.index
+        ]
+        group.non_finite = pd.Series(counts, dtype=float).sum(min_count=1)
+        group.seen_in_training = group.inside(group.among(seen)).mean().mean()
+
+
 def _setup(group: Group) -> Setup:
     return Setup(group.settings["model"], group.other_settings, group.protocol)
 
@@ -116,20 +140,22 @@ def _setups(group: Group, scored: list[Group]) -> set[Setup]:
 
 
 def _curves(group: Group, grids: dict[str, pd.DataFrame]) -> dict[str, Curve]:
-    if group.test.empty:
+    test = group.with_diverged(alone=True)
+    if test.empty:
         return {}
+    test = test[sorted(test, key=sides)]
     points = {}
-    for size in group.test:
+    for size in test:
         height, width = sides(size)
         points[size] = Point(group.axis, height, *(("width", width) if width != height else ()))
     summaries = {
-        (score, Point(group.axis, None)): [points[size] for size in part(group.test)]
+        (score, Point(group.axis, None)): [points[size] for size in part(test)]
         for score, part in zip(SCORES, (group.inside, group.beyond), strict=True)
     }
-    curves = {group.axis: _curve(group, group.test, list(points.values()), summaries)}
+    curves = {group.axis: _curve(group, test, list(points.values()), summaries)}
     shortest, longest = group.trained
     for axis, grid in grids.items():
-        cells = group.among(grid).sort_index(axis=1)
+        cells = group.with_diverged(grid, alone=True).sort_index(axis=1)
         if cells.empty:
             continue
         tested, summaries = [Point(axis, x, "length", length) for x, length in cells], {}

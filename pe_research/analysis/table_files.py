@@ -6,24 +6,26 @@ from pe_research.analysis import wording
 from pe_research.analysis.exports import export_table, markdown_text
 
 _CHOSEN = "Where several learning rates were run, they are chosen on validation data."
-_MEANS = f"{_CHOSEN} {wording.INTERVALS}"
+_MEANS = f"{_CHOSEN} {wording.DIVERGED} {wording.INTERVALS}"
 _NOTES = {
     "scores": f"Final test scores. {_MEANS} {wording.SOLVED} {wording.BEST_OF_N} {wording.BREAKS}",
     "curve_means": f"Final test scores. {_MEANS}",
     "differences": f"The first's test score less the second's, by seed. {_MEANS}",
-    "ranks": f"1 is the best, over the tasks on which every encoding has a result. {_CHOSEN}",
+    "ranks": f"1 is the best, over the tasks on which every encoding has a result. {_CHOSEN} "
+    f"{wording.DIVERGED}",
 }
 _OF_SCORES = [
     "task", "model", "encoding", "extension", "variant", "protocol", "metric", "scored", "diverged",
     "unfinished", "without_extension", "in_distribution_mean", "in_distribution_low",
-    "in_distribution_high", "extrapolation_mean", "extrapolation_low", "extrapolation_high",
-    "solved", "solved_low", "solved_high", "best_of_n", "n", "breaks",
+    "in_distribution_high", "seen_in_training", "extrapolation_mean", "extrapolation_low",
+    "extrapolation_high", "solved", "solved_low", "solved_high", "best_of_n", "n", "breaks",
+    "non_finite", "left_out",
 ]  # fmt: skip
 # Said once, below the table, if they are the same in every row.
 _CONTEXT = [
     "task", "model", "extension", "learning_rate", "variant", "settings", "protocol", "metric",
     "axis", "x", "axis2", "x2", "without_extension", "unpaired", "diverged", "unfinished", "tasks",
-    "tasks_left_out",
+    "tasks_left_out", "non_finite", "left_out",
 ]  # fmt: skip
 
 
@@ -33,6 +35,9 @@ def table_files(name: str, table: pd.DataFrame) -> dict[str, bytes]:
     if name == "scores":
         breaks = [wording.breaks_text(row) for row in table.to_dict("records")]
         short = table.assign(breaks=breaks).loc[table["shown"].astype(bool), _OF_SCORES]
+        short = short.astype({"non_finite": "Int64", "left_out": "Int64"})
+        if short["seen_in_training"].isna().all():
+            short = short.drop(columns="seen_in_training")
     same = [c for c in _CONTEXT if c in short and short[c].nunique(dropna=False) == 1]
     values = {column: short[column].iloc[0] for column in same}
     said = "; ".join(f"{c}: {v}" for c, v in values.items() if pd.notna(v) and v != "")

@@ -69,8 +69,9 @@ def score_table(scores: pd.DataFrame) -> RenderableType:
     boards = shown.groupby([shown["task"], shown["protocol"].map(protocols.board_of)], sort=False)
     for (task, board), rows in boards:
         parts += [Text(wording.heading(task, board), "bold"), *_board(rows), Text()]
-    notes = ["Mean test score and 95% interval over seeds. See report.html for the terms."]
-    notes += ["Best of n is chosen on the test set."]
+    notes = ["Test mean and 95% interval over seeds.", "Best of n is chosen on the test set."]
+    if shown["diverged"].any():
+        notes[0] += " A diverged seed scores chance at best."
     if not scores["shown"].all():
         notes[-1] += " Learning rates are chosen on validation."
     return Group(*parts, Text("\n".join(notes), "dim"))
@@ -106,16 +107,15 @@ def _board(table: pd.DataFrame) -> list[RenderableType]:
     for row in rows:
         own = [f"{_SCORES[s]}: {sizes_text(row[f'{s}_lengths'], axis)}" for s in differing]
         missing = [row[why] for why in ("diverged", "unfinished", "without_extension")]
-        details = [
-            row["variant"],
-            *wording.missing_seeds(*missing),
-            *(own if row["scored"] else []),
-        ]
+        details = [row["variant"], *wording.missing_seeds(*missing)]
+        details += [wording.non_finite_text(row["non_finite"]), *(own if row["scored"] else [])]
         labels.append((wording.extended(row["encoding"], row["extension"]), joined(*details)))
         seeds.append(f"{row['scored']}/{row['scored'] + sum(missing)}")
     columns = {("", "seeds"): seeds}
     for score, title in _SCORES.items():
         columns[title, "mean interval"] = [_spread(row, score) for row in rows]
+        if score == "in_distribution" and table["seen_in_training"].notna().any():
+            columns["seen in", "training"] = list(map(wording.percent, table["seen_in_training"]))
     if table["solved"].notna().any():
         columns["", "solved"] = [number(row["solved"], 2) for row in rows]
     best, counts = [number(row["best_of_n"], 2) for row in rows], set(table["n"]) - {0}
@@ -126,7 +126,7 @@ def _board(table: pd.DataFrame) -> list[RenderableType]:
         f"{_SCORES[s]}: {sizes_text(at, axis)}" for s, at in shared.items() if at is not None
     ]
     measure = ", ".join(filter(None, [metric.label, metric.direction, metric.baseline]))
-    about = [f"{measure} {chance}", joined(*covered)]
+    about = [f"{measure} {chance}", joined(*covered), wording.left_out_text(table)]
     if others := ", ".join(map(str, other_proportions(table))):
         about.append(f"in neither score: {others}")
     return [Text("\n".join(filter(None, about)), "dim"), _Table(labels, columns)]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pe_research.analysis.frames import Size, sides
+from pe_research.analysis.frames import Size, axis_of, sides
 from pe_research.analysis.metrics import metric_of
 from pe_research.kinds import UNUSED_KEYS
 
@@ -15,6 +15,10 @@ INTERVALS = (
     "Intervals are 95% Student's t intervals over seeds. An interval is too narrow, or has no "
     "width, when few seeds happen to land together: three alike do not rule out that most others "
     "would land elsewhere."
+)
+DIVERGED = (
+    "A diverged seed counts as chance. Where lower is better, it counts as the baseline or as the "
+    "worst scored seed on its task, whichever is worse."
 )
 BEST_OF_N = "Best of n is the best run over all seeds and learning rates, chosen on the test set."
 SOLVED = (
@@ -89,6 +93,24 @@ def breaks_text(row: Mapping[Any, Any]) -> str:
     if np.isinf(row["breaks_at"]):
         where = f"not by {sides(row['longest_length'])[0]}" if row["extrapolation_lengths"] else "-"
     return f"{where} ({row['never_learned']} never learned)" if row["never_learned"] else where
+
+
+def non_finite_text(count: float) -> str:
+    return f"{counted(int(count), 'test output')} not finite" if count > 0 else ""
+
+
+def left_out_text(rows: pd.DataFrame) -> str:
+    """For one task's rows of `scores`."""
+    counts = " or ".join(f"{n:,.0f}" for n in sorted(set(rows["left_out"].dropna())) if n)
+    unit = "tokens" if axis_of(rows["model"].iloc[0]) == "length" else "images"
+    return counts and f"Held-out {unit} left out, as they occur in the training data: {counts}."
+
+
+def percent(share: float) -> str:
+    """Only none is 0%, and only all is 100%."""
+    if pd.isna(share):
+        return "-"
+    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def heading(task: str, eval_mode: str) -> str:

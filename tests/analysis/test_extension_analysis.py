@@ -25,7 +25,7 @@ def test_an_extension_is_never_pooled_and_seeds_without_it_are_counted():
         ["a", "f", 1, 1, 1, 2],
         ["b", "", 1, 0, 0, 0],
     ]
-    np.testing.assert_allclose(table["extrapolation_mean"], [0.75, 0.2, 0.1, 0.0])
+    np.testing.assert_allclose(table["extrapolation_mean"], [1.75 / 3, 0.85 / 4, 0.35 / 2, 0.0])
     words = " ".join(printed(table).split())
     assert "a with e 1 diverged 1 failed or unfinished 1 without this extension" in words
     assert "2/5" in words

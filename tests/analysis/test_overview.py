@@ -65,7 +65,7 @@ def test_the_heat_map_shows_the_chosen_rate_and_counts_what_is_missing(page_of):
     )
     assert heat_map(page, "Extrapolation")[0] == [
         ["b", "1.0", "0.95", "0.30", "2"],
-        ["a", "2.0", "0.50 1d 1u", "- 1d", "6 3d 1u"],
+        ["a", "2.0", "0.38 1d 1u", "- 1d", "6 3d 1u"],
     ]
     best, _ = heat_map(page, "Best of n runs, chosen on the test set")
     assert [row[1] for row in best] == ["0.95", "0.99 1d 1u"]

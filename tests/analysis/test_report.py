@@ -204,6 +204,8 @@ def test_the_report_is_escaped_self_contained_and_repeatable():
     hostile = '_<script src="x.js">$\\nonsense{$ {{ 1 }}'
     made = run({10: 1.0, 20: 0.5}, task=hostile, encoding=hostile, protocol=hostile, a__b=hostile)
     made = on_grid(made, {(1.0, 20): 0.5}, axis=hostile, protocol=hostile)
+    row, points = made
+    made = row | {"metric": hostile}, [p | {"metric": hostile} for p in points if p["value"] < 7]
     files = render_report(*frames(made), NOTHING)
     assert files == render_report(*frames(made), NOTHING)
     page, png, pdf, _, _ = files.values()

@@ -64,7 +64,7 @@ def test_every_seed_is_counted_under_every_protocol():
     assert counts == [[2, 1, 1], [1, 1, 2], [0, 0, 1]]
 
 
-def test_the_rate_is_chosen_on_validation_and_not_on_test():
+def test_the_learning_rate_is_chosen_on_validation_and_not_on_test():
     good_on_test = run({20: 0.9}, {10: 1.0, 20: 0.4})
     good_on_validation = run({20: 0.3}, {10: 0.6, 20: 0.5}, learning_rate=0.01)
     assert chosen_rates(good_on_test, good_on_validation) == [0.01]
@@ -84,16 +84,16 @@ def test_survivors_do_not_win():
     steady = [run({20: 0.7}, {20: 0.7}, seed=seed) for seed in (0, 1)]
     lucky = run({20: 1.0}, {20: 1.0}, learning_rate=0.01)
     table = score(*steady, lucky, run(seed=1, learning_rate=0.01, status="diverged"))
-    assert list(table["validation_score"]) == [0.625, 0.7]
-    assert list(table["chosen"]) == [False, True]
+    assert list(table["validation_score"]) == [0.7, 0.625]
+    assert list(table["chosen"]) == [True, False]
 
 
-def test_a_rate_that_always_diverged_does_not_hide_one_below_chance():
+def test_a_learning_rate_that_always_diverged_does_not_hide_one_below_chance():
     table = score(run({20: 0.2}, {20: 0.2}), run(learning_rate=0.01, status="diverged"))
     assert list(table["shown"]) == [True, False]
 
 
 @pytest.mark.parametrize("validation", [None, {20: 0.5}])
-def test_without_validation_for_every_rate_all_are_shown(validation):
+def test_without_validation_for_every_learning_rate_all_are_shown(validation):
     table = score(run({20: 0.9}), run({20: 0.3}, validation, learning_rate=0.01))
     assert table["shown"].all() and not table["chosen"].any()

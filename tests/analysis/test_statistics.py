@@ -1,5 +1,6 @@
 """Intervals, outcomes, differences, ranks and exports, on frames whose answers are planted."""
 
+import csv
 import io
 
 import numpy as np
@@ -12,6 +13,7 @@ from run_frames import NOTHING, frames, on_grid, printed, run, score
 from scipy import stats
 
 from pe_research.analysis import curve_means, differences, export_table, ranks, scores
+from pe_research.analysis.exports import original_text, spreadsheet_safe
 from pe_research.analysis.table_files import table_files
 from pe_research.analysis.terminal import rank_table
 from pe_research.errors import UsageError
@@ -107,8 +109,8 @@ def test_means_at_each_length_and_shift_are_of_the_chosen_rate():
     made += [run(seed=3, status="diverged"), run({20: 0.9}, {20: 0.1}, learning_rate=0.01)]
     table = curve_means(*frames(*made)).set_index(["axis", "x"])
     assert list(table.index) == [("length", 10), ("length", 20), ("density", 0.1)]
-    assert list(table.iloc[1][["mean", "low", "high"]]) == t_interval(values)
-    assert list(table.iloc[2][["mean", "low", "high"]]) == t_interval(np.array(values) - 0.1)
+    assert list(table.iloc[1][["mean", "low", "high"]]) == t_interval([*values, 0.25])
+    assert list(table.iloc[2][["mean", "low", "high"]]) == t_interval([0.4, 0.45, 0.52, 0.25])
     assert list(table.iloc[2][["x2", "scored", "diverged", "unfinished"]]) == [10, 3, 1, 0]
 
 
@@ -117,8 +119,8 @@ def test_differences_pair_by_seed_on_the_lengths_that_both_have():
     theirs = {0: 0.1, 1: 0.0, 2: 0.38, 3: 0.71, 4: 0.0}
     made = ours + [run({20: v, 40: 0.0}, seed=s, encoding="b") for s, v in theirs.items()]
     (row,) = differences(*frames(*made)).itertuples()
-    assert [row.mean, row.low, row.high] == t_interval([0.1, 0.12, 0.09])
-    assert (row.first, row.second, row.pairs, row.unpaired, row.diverged) == ("a", "b", 3, 2, 1)
+    assert [row.mean, row.low, row.high] == t_interval([0.1, 0.25, 0.12, 0.09])
+    assert (row.first, row.second, row.pairs, row.unpaired, row.diverged) == ("a", "b", 4, 1, 1)
     for names in [{"first": "b"}, {"second": "a"}, {"first": "b", "second": "a"}]:
         assert list(differences(*frames(*made), **names)["mean"]) == pytest.approx([-row.mean])
 
@@ -154,7 +156,7 @@ def test_bad_names_are_refused():
 
 
 def test_the_mean_over_tasks_has_one_observation_a_seed():
-    made = seeds(0.6, 0.7, 0.65, 0.9) + seeds(0.8, 0.74, 0.7, None, task="z")
+    made = seeds(0.6, 0.7, 0.65, 0.9) + seeds(0.8, 0.74, 0.7, task="z")
     for task in ("sort", "z"):
         made += seeds(0.5, 0.5, 0.5, 0.5, encoding="b", task=task)
     *_, row = beyond(differences(*frames(*made))).itertuples()
@@ -218,7 +220,7 @@ def test_ranks_average_ties_and_leave_out_incomplete_tasks():
     ]
     assert list(beyond(ranks(*both, ["a", "b"]))["mean_rank"]) == pytest.approx([4 / 3, 5 / 3])
     (row,) = beyond(differences(*both, "a", "b")).query("task == 'y'").itertuples()
-    assert (row.pairs, row.diverged) == (0, 1) and np.isnan(row.mean)
+    assert (row.pairs, row.diverged) == (1, 1) and row.mean == pytest.approx(0.25 - 0.1)
     console = Console(file=io.StringIO(), width=80)
     console.print(rank_table(ranks(*both)))
     assert "over 2 tasks" in console.file.getvalue() and "1.75" in console.file.getvalue()
@@ -238,6 +240,14 @@ def test_frames_may_be_empty_or_come_from_csv(function):
     assert export_table(function(*read), "csv") == export_table(function(*both), "csv")
     assert list(function(NOTHING, NOTHING)) == list(function(*both))
     assert len(table_files(function.__name__, function(NOTHING, NOTHING))) == 3
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-a", "@a", "\ta", "\r=a", " =a", "'=a", "''-a"])
+def test_no_cell_or_heading_of_a_csv_is_a_formula(name):
+    written = export_table(pd.DataFrame({name: [name, "it's -1"], "n": [-1, -2]}), "csv")
+    rows = list(csv.reader(io.StringIO(written, newline="")))
+    assert rows == [[f"'{name}", "n"], [f"'{name}", "-1"], ["it's -1", "-2"]]
+    assert original_text(spreadsheet_safe(name)) == name and original_text("'a") == "'a"
 
 
 def test_exports_keep_text_as_text():

@@ -24,7 +24,7 @@ def test_the_lowest_ranks_first_and_only_the_training_length_is_in_distribution(
     assert list(table["encoding"]) == ["b", "a", "c"] and set(table["protocol"]) == {WHOLE}
     assert list(table["in_distribution_mean"][:2]) == [2.0, 1.9]
     assert list(table["extrapolation_mean"][:2]) == [1.85, 4.5]
-    assert "lower is better, bigram 3.40" in printed(table) and "chance" not in printed(table)
+    assert "lower is better, bigram 3.40" in printed(table) and "chance 3" not in printed(table)
 
 
 def test_the_baseline_is_that_of_each_protocols_own_tokens():

@@ -14,7 +14,7 @@ from pe_research.analysis.protocols import board_of
 from pe_research.analysis.report import marks, scales
 from pe_research.analysis.report.panels import finish, make_panels
 from pe_research.analysis.report.styles import Style, Styles
-from pe_research.analysis.wording import joined, sizes_text
+from pe_research.analysis.wording import DIVERGED, joined, sizes_text
 
 _FEW_SEEDS = 5
 _BAND = (
@@ -27,7 +27,7 @@ Curves = dict[Group, pd.DataFrame]  # Seeds by places on the x-axis.
 
 
 def score_figure(task: str, styles: Styles, note: str) -> Figure | None:
-    curves = {group: group.curve(group.test) for group in styles}
+    curves = {group: group.curve(group.with_diverged()) for group in styles}
     if all(curve.empty for curve in curves.values()):
         return None
     first = next(iter(styles))
@@ -37,7 +37,7 @@ def score_figure(task: str, styles: Styles, note: str) -> Figure | None:
 
 def position_figure(task: str, styles: Styles, note: str, losses: pd.DataFrame) -> Figure | None:
     """At the longest length. `losses` is the axis of positions in `by_cell`."""
-    seeds = {group: group.among(losses) for group in styles}
+    seeds = {group: group.with_diverged(losses, METRICS["loss"]) for group in styles}
     length = max((length for rows in seeds.values() for _, length in rows), default=None)
     curves = {
         group: rows.xs(length, axis=1, level="x2").sort_index(axis=1)
@@ -81,6 +81,8 @@ def _final_scores(
         caption.append("Hollow markers: an extension, added after training, in its model's colour.")
         for panel in panels:
             marks.name_lines(panel.axes[0], placed, panel.styles)
+    if any(group.diverged for group in curves):
+        caption.append(DIVERGED)
     if np.isinf(values).any():
         caption.append("A line has a gap where a seed's score is not finite.")
     return finish(figure, task, panels, [*caption, *notes, trained])

@@ -16,7 +16,7 @@ from pe_research.analysis.groups import Group
 from pe_research.analysis.metrics import SHARE
 from pe_research.analysis.report.panels import RANKED
 from pe_research.analysis.report.styles import Styles
-from pe_research.analysis.wording import counted, joined, training_range
+from pe_research.analysis.wording import DIVERGED, counted, joined, training_range
 
 _MOST_WRITTEN = 8  # Rows or columns, beyond which values do not fit in their cells.
 _MOST_SHAPES = 200  # Cells, beyond which a picture of them is much smaller.
@@ -28,14 +28,14 @@ def grid_figure(
 ) -> Figure | None:
     """`cells` is one axis of `by_cell`. Groups arrive best first."""
     groups = list(styles)
-    seeds = {group: group.among(cells) for group in groups}
+    seeds = {group: group.with_diverged(cells) for group in groups}
     tested = {cell for rows in seeds.values() for cell in rows}
     if not tested:
         return None
     values, lengths = (sorted(set(part)) for part in zip(*tested, strict=True))
     grid = pd.MultiIndex.from_product([values, lengths])
     ranges = {group.trained for group in groups}
-    titles = [_title(group, len(seeds[group]), len(ranges) > 1) for group in groups]
+    titles = [_title(group, len(group.among(cells)), len(ranges) > 1) for group in groups]
     figure, maps, bar = _layout(titles)
     norm = Normalize(*SHARE)
     if not groups[0].metric.is_share:
@@ -55,7 +55,7 @@ def grid_figure(
         _ticks(axes.yaxis, values)
         axes.set_xlabel("Length", size=8, labelpad=2)
         if axes.get_position().x0 == maps[0].get_position().x0:
-            axes.set_ylabel(axis[:1].upper() + axis[1:], size=8, parse_math=False)
+            axes.set_ylabel(axis[:1].upper() + axis[1:], size=8)
         if not place:
             figure.colorbar(mesh, cax=bar).set_label(f"Test {groups[0].metric.label}", size=8)
     notes = [
@@ -63,14 +63,15 @@ def grid_figure(
         "Rows and columns are the tested values, not to scale.",
         f"Outline: {training_range(*min(ranges)) if len(ranges) == 1 else 'training lengths'}.",
         f"It says nothing of the {axis} seen in training.",
+        DIVERGED if any(group.diverged for group in groups) else "",
         RANKED,
         note,
     ]
     left = _LEFT / figure.get_figwidth()
     title = textwrap.fill(f"{task}: length by {axis}", 70)
-    figure.text(left, 1, title, va="bottom", size=12, weight="bold", parse_math=False)
+    figure.text(left, 1, title, va="bottom", size=12, weight="bold")
     caption = textwrap.fill(" ".join(filter(None, notes)), int(15 * figure.get_figwidth()))
-    figure.text(left, 0, caption, va="top", size=8, color="0.3", parse_math=False)
+    figure.text(left, 0, caption, va="top", size=8, color="0.3")
     return figure
 
 
@@ -95,7 +96,7 @@ def _layout(titles: list[str]) -> tuple[Figure, list[Axes], Axes]:
         for column, title in enumerate(row):
             axes = add(_LEFT + column * (_MAP[0] + _GAP), top + _BOTTOM, _MAP[0])
             # A given `y` spares matplotlib a slow search for the title's place.
-            axes.set_title(title, loc="left", y=1, size=8.5, parse_math=False)
+            axes.set_title(title, loc="left", y=1, size=8.5)
             axes.spines[:].set_color("0.8")
             maps.append(axes)
     return figure, maps, add(right + 0.25, height - heads[0] - _MAP[1], 0.14)

@@ -71,7 +71,6 @@ def name_lines(axes: Axes, curves: dict[Group, pd.DataFrame], styles: Styles) ->
             va="center",
             size=7.5,
             gid=gid,
-            parse_math=False,
         )
 
 

@@ -119,9 +119,12 @@ def _cell(row: Row, measure: Measure, best: float) -> dict[str, Any]:
     else:
         ends = (row[f"{measure.score or measure.column}_{end}"] for end in ("low", "high"))
         said = wording.interval_text(value, *ends)
+    if measure.score == "in_distribution" and pd.notna(group.seen_in_training):
+        said += f"; {wording.percent(group.seen_in_training)} seen in training"
+    non_finite = wording.non_finite_text(group.non_finite)
     cell = {
         "value": wording.number(value, 3 if group.metric.is_loss else 2),
-        "said": wording.joined(said, f"{row['scored']} scored", *group.missing),
+        "said": wording.joined(said, f"{row['scored']} scored", *group.missing, non_finite),
         "missing": _marks(group.diverged, group.unfinished + group.without_extension),
         "colours": None,
     }

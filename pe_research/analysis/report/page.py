@@ -47,6 +47,7 @@ def render_report(
     names = overview.best_first(study, ranks)
     page = _template().render(
         statuses=runs["status"].value_counts().sort_index().to_dict(),
+        non_finite=wording.non_finite_text(table["non_finite"].sum()),
         settings=constant_settings(runs),
         key=key,
         tasks=list(table["task"].unique()),

@@ -61,7 +61,7 @@ def make_panels(
             axes.sharex(first)
             axes.sharey(first)
         if title:
-            row[0].set_title(title, loc="left", size=10, weight="bold", parse_math=False)
+            row[0].set_title(title, loc="left", size=10, weight="bold")
         panels.append(Panel(own_styles, row, is_cut))
     return figure, panels
 
@@ -69,9 +69,7 @@ def make_panels(
 def finish(figure: Figure, task: str, panels: list[Panel], notes: list[str]) -> Figure:
     """Adds the title, and below each panel, where long names cover no data, its legend."""
     columns = min(len(panels), 2)
-    figure.text(
-        0.08 / columns, 1.01, textwrap.fill(task, 70), size=12, weight="bold", parse_math=False
-    )
+    figure.text(0.08 / columns, 1.01, textwrap.fill(task, 70), size=12, weight="bold")
     # Rows hang below the figure, each as far as the legends above it reach. `export` takes them in.
     top = 1.0
     for first in range(0, len(panels), columns):
@@ -123,6 +121,6 @@ def _legend(
         frameon=False,
     )
     for text, line, (_, style) in zip(legend.texts, legend.get_lines(), entries, strict=True):
-        text.set(parse_math=False, gid=style.get("gid"))
+        text.set(gid=style.get("gid"))
         line.set(gid=style.get("gid"))
     return legend.get_window_extent().transformed(figure.transFigure.inverted())

@@ -4,13 +4,14 @@ import hashlib
 import re
 from typing import Any, NamedTuple
 
+import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
 from pe_research.analysis import protocols, wording
 from pe_research.analysis.frames import by_cell, by_size, select, sides
 from pe_research.analysis.groups import Group
-from pe_research.analysis.metrics import METRICS
+from pe_research.analysis.metrics import METRICS, Metric
 from pe_research.analysis.report import figures, heatmaps, panels
 from pe_research.analysis.report.inline import gid_of, inline_svg
 from pe_research.analysis.report.styles import Styles, line_styles
@@ -38,6 +39,8 @@ class Key(NamedTuple):
         return {g: style | {"gid": gid_of(self.number(g))} for g, style in styles.items()}
 
 
+# A dollar sign in a user's name would otherwise start a formula.
+@matplotlib.rc_context({"text.parse_math": False, "text.usetex": False})
 def section(
     rows: pd.DataFrame, study: Study, logs: pd.DataFrame, key: Key
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
@@ -54,7 +57,7 @@ def section(
             is_wide = figure.get_figwidth() > panels.WIDTH
             images.append({"svg": svg, "wide": is_wide, "over_steps": ending in _OVER_STEPS})
     related = {
-        METRICS[metric].label: select(by_size(study.rows(task, metric)), split="test", final=True)
+        METRICS[metric]: select(by_size(study.rows(task, metric)), split="test", final=True)
         for metric in first.metric.related
     }
     boards = rows.groupby(rows["group"].map(lambda group: group.board), sort=False)
@@ -64,6 +67,7 @@ def section(
         "chances": rows["chance"].tolist(),
         "settings": constant_settings(study.runs[study.runs["task"] == task]),
         "protocols": list(rows.loc[rows["scored"] > 0, "protocol"].sort_values().unique()),
+        "left_out": wording.left_out_text(rows),
         "images": images,
         "boards": [_board(part, related) for _, part in boards],
     }, files
@@ -98,7 +102,7 @@ def _figures(
     return drawn
 
 
-def _board(rows: pd.DataFrame, related: dict[str, pd.DataFrame]) -> dict[str, Any]:
+def _board(rows: pd.DataFrame, related: dict[Metric, pd.DataFrame]) -> dict[str, Any]:
     """The tables of rows that are ranked against each other."""
     shown = list(rows.loc[rows["shown"], "group"])
     scored = [group for group in shown if len(group.test)]
@@ -108,11 +112,12 @@ def _board(rows: pd.DataFrame, related: dict[str, pd.DataFrame]) -> dict[str, An
         "passed": rows[~rows["shown"]].to_dict("records"),
         "sizes": {score: shared_sizes(rows, score) for score in SCORES},
         "has_learning_rates": rows["learning_rate"].nunique() > 1,
+        "has_seen": rows["seen_in_training"].notna().any(),
         "other_proportions": other_proportions(rows),
         "tested": sorted({size for group in shown for size in group.test}, key=sides),
         "related": {
-            label: [(g, g.among(frame.droplevel("step")).mean().to_dict()) for g in scored]
-            for label, frame in related.items()
+            metric.label: {g: g.with_diverged(frame, metric).mean().to_dict() for g in scored}
+            for metric, frame in related.items()
         },
     }
 
