@@ -10,6 +10,10 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the remedy; commands exit with status 2."""
 
 
+class CodeChanged(UsageError):
+    """The present code behaves otherwise than that which trained a run."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended a sweep, which saved its work. Commands exit with 128 plus its number."""
 

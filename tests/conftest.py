@@ -74,3 +74,11 @@ def gcs(monkeypatch):
             monkeypatch.setenv(name, value)
         gcsfs.GCSFileSystem.clear_instance_cache()
         yield server
+
+
+@pytest.fixture(scope="module")
+def no_figures():
+    """For tests of sweeps that never look at the page, which takes longer than their training."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pe_research.analysis.render_report", lambda *_: {"report.html": b"new"})
+        yield

@@ -27,7 +27,7 @@ def fill(workdir: Path) -> None:
         steps = recipe.train.steps
         curve = {name: chance.random((members, 100)).tolist() for name in ("loss", "accuracy")}
         curve["step"] = list(range(steps // 100, steps + 1, steps // 100))
-        unit.write("training", {"step": steps, "diverged_at": [0] * members, "curve": curve})
+        unit.training.write({"step": steps, "diverged_at": [0] * members, "curve": curve})
         metrics = ("accuracy", "exact_match", "loss")
         rows = [
             {"split": split, "x": n, "metrics": {m: list(chance.random(members)) for m in metrics}}
@@ -35,8 +35,8 @@ def fill(workdir: Path) -> None:
             for n in settings.lengths
         ]
         heading = {"step": steps, "protocol": settings.protocol(recipe.model), "axis": "length"}
-        unit.write(f"scores/{steps}-all", heading | {"examples": settings.examples, "rows": rows})
-        unit.write("done", {"eval": sweep.config["eval"], "sizes": unit.result_sizes()})
+        unit.score_file(steps, "all").write(heading | {"examples": settings.examples, "rows": rows})
+        unit.done.write({"eval": sweep.config["eval"], "sizes": unit.result_sizes()})
 
 
 def measure(command: str, workdir: Path) -> None:

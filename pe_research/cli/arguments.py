@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
             flag, action="extend", nargs="+", type=_values, default=[], metavar=metavar, help=what
         )
     evaluate.add_argument(
-        "--keep-changed", action="store_true", help="score runs whose code has been edited"
+        "--keep-changed", action="store_true", help="score runs even if the code has changed them"
     )
     status = command("status", "Show how far the runs in a workdir are.")
     report = command("report", "Write the tables, figures and report.html of a workdir.")
@@ -133,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
             action="store_const",
             const=choice,
             default="refuse",
-            help=f"{effect} runs whose task or encoding has been edited",
+            help=f"{effect} runs whose data, model or update the code has changed",
         )
     for key in ("project", "entity", "group"):
         upload.add_argument(

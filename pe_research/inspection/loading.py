@@ -7,18 +7,16 @@ import jax
 
 from pe_research.core import make_key
 from pe_research.core.caching import digest
-from pe_research.errors import UsageError
+from pe_research.errors import CodeChanged, UsageError
+from pe_research.identity import changes
 from pe_research.inspection.trained import TrainedModel
 from pe_research.models import Weights
-from pe_research.runs.extensions import extended
-from pe_research.runs.plugins import use_newest_plugins
-from pe_research.sweep.additions import plugins_of
-from pe_research.sweep.code_hash import code_hashes
-from pe_research.sweep.extension_records import stored_fits
+from pe_research.runs.extensions import canonical, extended
+from pe_research.runs.plugins import use_plugins
 from pe_research.training.fitting import extended_weights
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
-from pe_research.workdir.checkpoints import in_tree, read_checkpoint
+from pe_research.workdir.checkpoints import in_tree
 from pe_research.workdir.store import Unit, Workdir
 
 _MOST_LISTED = 20
@@ -45,17 +43,16 @@ def load_with_tests(
 ) -> tuple[TrainedModel, EvalSettings]:
     """`load`, and how the run was last asked to be scored."""
     unit = _unit_with(Workdir.open(workdir), run_id)
-    run, request = unit.runs[run_id], unit.read("request")
-    if not request:
-        raise UsageError(f"{unit.folder / 'request.json'} is damaged. Run its sweep again.")
-    use_newest_plugins(unit.workdir, plugins_of(unit.read("added") or {}, request), ())
-    if changed := unit.changed_parts(code_hashes(run)):
-        raise UsageError(
-            f"The code of {', '.join(sorted(changed))} has changed since {run_id} was trained. Go "
+    run, request = unit.runs[run_id], unit.request
+    use_plugins((), unit.workdir.read_plugins(unit.plugins()))
+    if stopping := [verdict for verdict in changes.verdicts([unit]) if verdict.stops]:
+        raise CodeChanged(
+            f"The code has changed since {run_id} was trained, in {changes.describe(stopping)}. Go "
             "back to that code, or run its sweep with --keep-changed or --retrain-changed."
         )
     recipe, settings = run.recipe(), EvalSettings(**request["eval"])
-    if unit.plan.get("legacy") and unit.plan["legacy"]["vocabulary"] != digest(recipe.vocabulary):
+    pretraining = unit.plan.get("legacy")
+    if pretraining and pretraining["vocabulary"] != digest(recipe.vocabulary):
         raise UsageError(
             f"{recipe.task.spec} has another vocabulary than when {run_id} was trained. Restore "
             "its tokenizer or its classes."
@@ -63,11 +60,16 @@ def load_with_tests(
     weights = _weights(unit, run_id, recipe)
     if extension:
         found = extended(recipe, dataclasses.replace(settings, extensions=(extension,)))
-        for reason in found.skipped.values():
+        if reason := "".join(found.skipped.values()):
             raise UsageError(f"{extension} does not fit {run.settings['encoding']}. {reason}")
         (recipe,) = found.recipes.values()
         seeds, random = [run.settings["seed"]], settings.random_positions
-        stored, member = stored_fits(unit, extension, random), [*unit.runs].index(run_id)
+        spec, member = canonical(extension), [*unit.runs].index(run_id)
+        stored = unit.stored_fits(spec, random)
+        if stored and any(
+            v.moved and v.extension == spec for v in changes.extension_verdicts([unit])
+        ):
+            stored = {}
         weights, _ = extended_weights(
             run.recipe(), recipe, weights, seeds, random, stored, [member]
         )
@@ -85,7 +87,9 @@ def _unit_with(workdir: Workdir, run_id: str) -> Unit:
         for unit in units
         for name, run in unit.runs.items()
     ]
-    more = f", and {len(choices) - _MOST_LISTED:,} more in runs.csv" * (len(choices) > _MOST_LISTED)
+    more = (
+        f", and {len(choices) - _MOST_LISTED:,} more in runs.csv" if choices[_MOST_LISTED:] else ""
+    )
     raise UsageError(
         f"{workdir.folder} has no run {run_id!r}. Its runs are: "
         f"{', '.join(choices[:_MOST_LISTED]) or 'none'}{more}."
@@ -94,7 +98,7 @@ def _unit_with(workdir: Workdir, run_id: str) -> Unit:
 
 def _weights(unit: Unit, run_id: str, recipe: Recipe) -> Weights:
     """Stacked, as a population of one."""
-    saved, member = read_checkpoint(unit.folder, unit.weights_file), list(unit.runs).index(run_id)
+    saved, member = unit.final_weights(), list(unit.runs).index(run_id)
     if not saved:
         raise UsageError(
             f"{run_id} has not finished training, or its weights are damaged. Run its sweep to "
@@ -102,6 +106,5 @@ def _weights(unit: Unit, run_id: str, recipe: Recipe) -> Weights:
         )
     if step := saved.diverged_at[member]:
         raise UsageError(f"{run_id} diverged at step {step}. Choose another run.")
-    own = {name: array[member : member + 1] for name, array in saved.arrays.items()}
     like = jax.eval_shape(lambda: jax.tree.map(lambda a: a[None], recipe.model.init(make_key(0))))
-    return in_tree(own, like, unit.folder)
+    return in_tree(saved.of_member(member), like, unit.folder)

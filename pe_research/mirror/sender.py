@@ -29,8 +29,6 @@ from pe_research.workdir.folder import Folder
 from pe_research.workdir.lease import Lease, Taken
 from pe_research.workdir.store import Unit, Workdir
 
-FOLDER = "wandb"  # In the workdir.
-
 _QUIET: dict[str, Any] = {
     "silent": True,
     "console": "off",
@@ -73,22 +71,22 @@ class Sender:
                 time.sleep(1)
 
     def _update(self, unit: Unit) -> bool:
-        status, training = unit.status(), unit.read("training")
-        state = digest([vars(self.settings), unit.plan, status, training, unit.read("done")])
+        status, training = unit.status(), unit.training.read()
+        state = digest([vars(self.settings), unit.plan, status, training, unit.done.read()])
         name, offline = digest([self.settings.group, unit.id]), self.settings.mode == "offline"
         server = [os.environ.get(key) for key in ("WANDB_BASE_URL", "WANDB_ENTITY")]
         target = name if offline else digest([vars(self.settings), server])
-        desk = Unit(unit.workdir / FOLDER, unit.id)  # Holds the senders' lease and receipts.
+        receipts, lease_file = unit.mirror_files(target)
 
-        sent = desk.read(target)
+        sent = receipts.read()
         is_current = self.trust_receipts and sent and sent["state"] == state
         if is_current or not (training or status == "failed" or sent):
             return status == "done"
         with contextlib.ExitStack() as held:
             lease = None
             with contextlib.suppress(OSError):  # A read-only workdir can still be uploaded.
-                lease = held.enter_context(Lease(desk))
-            receipt = Receipt(**desk.read(target) or {})
+                lease = held.enter_context(Lease(lease_file, []))
+            receipt = Receipt(**receipts.read() or {})
             try:
                 seen = snapshot(unit)
             except Exception as error:
@@ -97,11 +95,13 @@ class Sender:
                 lease.confirm()
             scratch = held.enter_context(tempfile.TemporaryDirectory())
             if offline:
-                self._rewrite(seen, name, receipt, scratch, desk.workdir / f"offline-run-{name}")
+                self._rewrite(
+                    seen, name, receipt, scratch, unit.workdir.mirror_folder / f"offline-run-{name}"
+                )
             else:
                 self._extend(seen, name, receipt, scratch)
             if lease:
-                desk.write(target, vars(receipt) | {"state": state})
+                receipts.write(vars(receipt) | {"state": state})
         return status == "done"
 
     def _rewrite(

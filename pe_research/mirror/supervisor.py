@@ -17,9 +17,8 @@ from typing import Self
 
 import psutil
 
-from pe_research.mirror.sender import FOLDER
 from pe_research.runs.config import WandbSettings
-from pe_research.workdir.store import Unit, Workdir, decode
+from pe_research.workdir.store import Unit, Workdir
 from pe_research.workers.children import python_path
 
 POLL_SECONDS = 30.0
@@ -90,7 +89,7 @@ class Mirror:
 
 def latest_settings(workdir: Workdir, **changes: str) -> WandbSettings:
     """The `wandb` section of the workdir's latest config."""
-    config = decode(workdir.folder.read("config.json")) or {}
+    config = workdir.latest_config.read() or {}
     return WandbSettings(**config.get("wandb", {}) | changes)
 
 
@@ -150,7 +149,7 @@ class _Process:
     def destination(self) -> str:
         place = f"project {self.settings.project}, group {self.settings.group}"
         offline = self.settings.mode == "offline"
-        return f"{place}, offline in {self._workdir.folder / FOLDER}" if offline else place
+        return f"{place}, offline in {self._workdir.mirror_folder}" if offline else place
 
     def send(self) -> None:
         """One pass over the units. Raises `OSError` with the first thing that went wrong."""

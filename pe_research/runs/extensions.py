@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pe_research.core import Extension, spec
 from pe_research.core.composition import compose
@@ -44,6 +44,19 @@ def canonical(text: str) -> str:
     return "+".join(part.spec for part in parse_extension(text))
 
 
+def is_known(text: str) -> bool:
+    """False if the extension comes from a plug-in that is not in use."""
+    try:
+        return bool(canonical(text))
+    except UsageError:
+        return False
+
+
+def with_known_extensions(settings: dict[str, Any]) -> dict[str, Any]:
+    """Stored `eval` settings, without extensions whose plug-ins are not in use."""
+    return settings | {"extensions": list(filter(is_known, settings.get("extensions", ())))}
+
+
 def distinct(texts: Iterable[str]) -> dict[str, str]:
     """The first spelling of each extension, by its canonical spec."""
     found: dict[str, str] = {}
@@ -56,7 +69,7 @@ def extended(recipe: Recipe, settings: EvalSettings) -> Extended:
     found = Extended({}, {})
     for text in distinct(settings.extensions).values():
         try:
-            found.recipes[text] = _with(recipe, parse_extension(text), settings)
+            found.recipes[text] = _checked(recipe, with_extension(recipe, text), settings)
         except UsageError as error:
             found.skipped[text] = str(error)
     return found
@@ -79,13 +92,17 @@ def keeps_first_length(recipe: Recipe) -> bool:
     return has_extension and recipe.pretrain_tokens not in (None, recipe.model.train_tokens)
 
 
-def _with(recipe: Recipe, parts: list[Extension], settings: EvalSettings) -> Recipe:
+def with_extension(recipe: Recipe, text: str) -> Recipe:
+    parts = parse_extension(text)
     encoding = compose(recipe.encoding, *parts)
     given = {part.name for part in (*compose(recipe.encoding).parts, *parts)}
     if lacking := [part.name for part in encoding.parts if part.name not in given]:
         raise UsageError(f"It extends {lacking[0]}.")
     last = not keeps_first_length(recipe)
-    changed = dataclasses.replace(recipe, encoding=encoding, extended_last=last)
+    return dataclasses.replace(recipe, encoding=encoding, extended_last=last)
+
+
+def _checked(recipe: Recipe, changed: Recipe, settings: EvalSettings) -> Recipe:
     changed.check(settings)
     for part in parts_to_fit(recipe, changed):
         check_fit(changed, part)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import sys
+import sysconfig
 import traceback
 import types
 from collections.abc import Iterator, Sequence
@@ -13,34 +14,40 @@ from pe_research.core import Encoding, spec
 from pe_research.errors import UsageError, crashed
 from pe_research.runs import run
 from pe_research.tasks import Task
-from pe_research.workdir.folder import Folder
 
 Plugins = Sequence[str | Path]
 
-
-def use_plugins(paths: Plugins) -> dict[str, bytes]:
-    """Makes these the only plug-ins. Returns their sources, by where a workdir keeps them."""
-    return _use(_sources(paths))
-
-
-def use_stored_plugins(workdir: Folder, names: list[str]) -> None:
-    _use({Path(str(workdir), name): workdir.read(name) or b"" for name in names})
+# A digest of each file of the user's that a plug-in has imported, by its module.
+IMPORTED_BY_PLUGINS: dict[str, str] = {}
+_INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 
 
-def use_newest_plugins(workdir: Folder, names: list[str], paths: Plugins) -> dict[str, bytes]:
-    """Like `use_plugins`, after stored ones. Of two that define one name, the later is used."""
-    sources = {Path(str(workdir), name): workdir.read(name) for name in names}
-    for path, source in sources.items():
-        if source is None:
-            raise UsageError(f"The plug-in {path} is missing. Run its sweep again to restore it.")
-    sources |= _sources(paths)
-    kept, taken = {}, set[str]()
-    for path, source in reversed(sources.items()):
-        module = _load(path, source or b"")
-        defined = {cls.name for cls in spec.defined_in(module, spec.Named)}
-        if not defined & taken:
-            kept[path], taken = source or b"", taken | defined
-    return _use(dict(reversed(kept.items())))
+def use_plugins(paths: Plugins, stored: dict[Path, bytes] | None = None) -> dict[str, bytes]:
+    """Makes these the only plug-ins, with those of a workdir's `stored` ones that none replaces.
+
+    Returns their sources, under names that tell versions apart.
+    """
+    given = _sources(paths)
+    taken = {name for path, source in given.items() for name in _names(path, source)}
+    for path, source in reversed((stored or {}).items()):
+        if taken.isdisjoint(names := _names(path, source)):
+            given, taken = {path: source} | given, taken | names
+    return _use(given)
+
+
+@contextlib.contextmanager
+def beneath_those_in_use(stored: dict[Path, bytes]) -> Iterator[None]:
+    """Adds a workdir's plug-ins for a while."""
+    in_use = {spec.source_file(module): spec.SOURCES[module] for module in spec.PLUGINS}
+    try:
+        use_plugins((), {path: s for path, s in stored.items() if path not in in_use} | in_use)
+        yield
+    finally:
+        _use(in_use)
+
+
+def _names(path: Path, source: bytes) -> set[str]:
+    return {cls.name for cls in spec.defined_in(_load(path, source), spec.Named)}
 
 
 def _sources(paths: Plugins) -> dict[Path, bytes]:
@@ -57,9 +64,9 @@ def _use(sources: dict[Path, bytes]) -> dict[str, bytes]:
         for cached in (encodings.parse_encoding, run.canonical_specs):
             cached.cache_clear()
     tasks.parse_task.cache_clear()  # A task remembers its data, which may have changed too.
-    for name in encodings.known_encodings().keys() & tasks.known_tasks().keys():
-        raise UsageError(f"{name!r} names both an encoding and a task. Rename yours.")
-    return {f"plugins/{name[-16:]}/{file}": spec.SOURCES[name] for name, file in modules.items()}
+    if twice := encodings.known_encodings().keys() & tasks.known_tasks().keys():
+        raise UsageError(f"{min(twice)!r} names both an encoding and a task. Rename yours.")
+    return {f"{name[-16:]}/{file}": spec.SOURCES[name] for name, file in modules.items()}
 
 
 @contextlib.contextmanager
@@ -94,7 +101,7 @@ def _load(path: Path, source: bytes) -> str:
     if name in spec.SOURCES:
         return name
     module = sys.modules[name] = types.ModuleType(name)
-    module.__file__ = str(path)
+    module.__file__, before = str(path), set(sys.modules)
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
@@ -104,5 +111,10 @@ def _load(path: Path, source: bytes) -> str:
             f"The plug-in {path} adds nothing. It must define a subclass of Encoding or Task that "
             'sets name = "...".'
         )
+    for other in sys.modules.keys() - before:
+        file = Path(getattr(sys.modules[other], "__file__", None) or "")
+        is_own = other.startswith("pe_research") or any(map(file.is_relative_to, _INSTALLED))
+        if file.is_file() and not is_own:
+            IMPORTED_BY_PLUGINS[other] = hashlib.sha256(file.read_bytes()).hexdigest()
     spec.SOURCES[name] = source
     return name

@@ -33,8 +33,8 @@ class Parent:
     file: str  # Its population's weights, in its own workdir.
     copy: str  # The same, in the workdir of the fine-tuned run.
     member: int
-    code: dict[str, str]
-    tokens: int  # Of the first training in the chain.
+    code: dict[str, str]  # The label of its unit's code.
+    tokens: int  # Of the pretraining: the first in the chain.
     grid: tuple[int, ...] | None
     new: tuple[str, ...]  # Weights that it lacks.
     dropped: tuple[str, ...]
@@ -49,6 +49,8 @@ def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
 class Run:
     settings: Flat  # A value for each of RUN_KEYS, with specs as the user wrote them.
     parent: Parent | None = None
+    # Why it could not start from that parent now. It may still go on, if it has begun.
+    parent_fault: str = dataclasses.field(default="", compare=False)
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Run":

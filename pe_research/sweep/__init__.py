@@ -4,9 +4,10 @@ from pe_research.inspection.command import Inspection, inspect
 from pe_research.inspection.loading import load
 from pe_research.mirror import upload
 from pe_research.runs.catalogue import catalogue
-from pe_research.sweep.commands import Results, check, report, run_sweep, status
+from pe_research.sweep.commands import check, run_sweep
 from pe_research.sweep.evaluating import evaluate
 from pe_research.sweep.forecast import Plan, plan
+from pe_research.sweep.reporting import Results, report, status
 
 __all__ = [
     "Inspection",

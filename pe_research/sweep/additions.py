@@ -4,10 +4,10 @@ import dataclasses
 import json
 from typing import Any
 
-from pe_research.errors import UsageError
-from pe_research.runs.extensions import canonical, distinct, extended
+from pe_research.runs.extensions import distinct, extended, is_known
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
+from pe_research.workdir.records import met
 from pe_research.workdir.store import Unit, visit
 
 Additions = dict[str, Any]  # Lists of lengths, resolutions and extensions, by those names.
@@ -57,43 +57,26 @@ class Cohort:
 
 def cohorts(units: list[Unit]) -> list[Cohort]:
     def asked_of(unit: Unit) -> Any:
-        return unit.read("request"), unit.read("added") or {}, unit.read("done") or {}
+        return unit.request, unit.added.read() or {}, unit.done.read() or {}
 
     records = list(visit(asked_of, units))
     shared = _by_program([(unit, added) for unit, (_, added, _) in records])
     found: dict[str, Cohort] = {}
     for unit, (request, added, done) in records:
-        if request is None:
-            raise UsageError(
-                f"{unit.folder / 'request.json'} is damaged. Run its sweep again to repair it."
-            )
         of_all = shared[unit.program]
         evals = _without_unmet(request, added), request["eval"]
         additions = {key: of_all[key] for key in _KINDS}
-        facts = plugins_of(of_all, added, request), additions, done.get("failed", [])
+        names = [name for record in (of_all, added, request) for name in record.get("plugins", ())]
+        plugins = list(dict.fromkeys(names[::-1]))[::-1]  # The later of two versions is used.
+        facts = plugins, additions, done.get("failed", [])
         cohort = Cohort(EvalSettings(**evals[0]), EvalSettings(**evals[1]), *facts)
         found.setdefault(json.dumps([evals, facts]), cohort).units.append(unit)
     return list(found.values())
 
 
-def met(asked: Additions, *records: Additions) -> Additions:
-    """What some record holds, of all that was asked."""
-    return {
-        key: [x for x in asked[key] if any(x in (record.get(key) or ()) for record in records)]
-        for key in _KINDS
-        if asked.get(key) is not None
-    }
-
-
-def plugins_of(*records: dict[str, Any]) -> list[str]:
-    """Each in its last place, since the later of two versions is used."""
-    names = [name for record in records for name in record.get("plugins", ())]
-    return list(dict.fromkeys(names[::-1]))[::-1]
-
-
 def lack_additions(units: list[Unit], others: list[Unit], settings: EvalSettings) -> bool:
     """Whether a sweep of `units` leaves out scores that `evaluate` gave to other seeds."""
-    records = list(visit(lambda unit: unit.read("added") or {}, [*units, *others]))
+    records = list(visit(lambda unit: unit.added.read() or {}, [*units, *others]))
     shared = _by_program(records)
     for unit, added in records[: len(units)]:
         wanted = shared[unit.program]
@@ -102,7 +85,7 @@ def lack_additions(units: list[Unit], others: list[Unit], settings: EvalSettings
     return False
 
 
-def _by_program(records: list[tuple[Unit, Additions]]) -> dict[str, Additions]:
+def _by_program(records: list[tuple[Unit, Any]]) -> dict[str, Additions]:
     """The union over units that the report may pool, as it uses only what all of them have."""
     found: dict[str, Additions] = {}
     for unit, added in records:
@@ -117,14 +100,6 @@ def _without_unmet(request: dict[str, Any], added: Additions) -> dict[str, Any]:
     kept = met(asked, before, added)
     whole = all(kept.get(key) == asked.get(key) for key in _SIZES)
     return (asked if whole else before) | {"extensions": kept.get("extensions", [])}
-
-
-def is_known(text: str) -> bool:
-    """False if the extension comes from a plug-in that is not in use."""
-    try:
-        return bool(canonical(text))
-    except UsageError:
-        return False
 
 
 def spans(settings: EvalSettings, recipes: list[Recipe]) -> set[int]:

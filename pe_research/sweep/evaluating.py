@@ -7,35 +7,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rich.console import Console
-
 from pe_research.core import Size
-from pe_research.core.caching import digest
 from pe_research.core.options import convert
 from pe_research.core.resolution import Resolution
-from pe_research.errors import UsageError
-from pe_research.mirror import Mirror, latest_settings
-from pe_research.runs.extensions import canonical
-from pe_research.runs.plugins import Plugins, blaming_plugins, use_newest_plugins
-from pe_research.sweep.additions import Additions, Cohort, cohorts, is_known, met, spans
-from pe_research.sweep.code_hash import code_hashes, require_fresh_imports
-from pe_research.sweep.commands import Results, final_report
+from pe_research.errors import CodeChanged, UsageError
+from pe_research.identity import changes
+from pe_research.identity.source import require_fresh_imports
+from pe_research.mirror import latest_settings
+from pe_research.runs.extensions import canonical, distinct, is_known
+from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
+from pe_research.sweep.additions import Additions, Cohort, cohorts, spans
 from pe_research.sweep.expansion import expand
-from pe_research.sweep.extension_records import record_spellings, retire_stale
+from pe_research.sweep.launching import launch, unfinished
 from pe_research.sweep.notes import notes_on_extensions, notes_on_retired
+from pe_research.sweep.reporting import Results, final_report
 from pe_research.training.settings import EvalSettings
-from pe_research.workdir.checkpoints import Checkpoints
-from pe_research.workdir.store import Unit, Workdir, decode, encode, visit
-from pe_research.workers.handles import device_names, worker_limit
-from pe_research.workers.pool import run_units
-from pe_research.workers.progress import Progress, describe
+from pe_research.workdir.records import met
+from pe_research.workdir.store import Unit, Workdir, visit
+from pe_research.workers.handles import worker_limit
+from pe_research.workers.progress import describe
 
 
 class _Order(NamedTuple):
     cohort: Cohort
     additions: Additions
     settings: EvalSettings
-    plugins: dict[str, bytes]
+    verdicts: list[changes.Verdict]
 
 
 def evaluate(
@@ -60,7 +57,7 @@ def evaluate(
         resolutions: Likewise, for ViTs and fields.
         plugins: Python files that define extensions. The workdir's own are used without asking.
         workers: Processes on a CPU; one a core by default. One worker runs in this process.
-        keep_changed: Score runs whose task or encoding has been edited since they were trained.
+        keep_changed: Score runs even if the code behaves otherwise than when they were trained.
 
     Raises:
         UsageError: For bad input, before anything is compiled or written.
@@ -79,26 +76,13 @@ def evaluate(
     with blaming_plugins():
         orders, skipped = _orders(store, asked, plugins, keep_changed, notes)
         _record(store, orders, plugins, notes)
-        notes += notes_on_retired(retire_stale(skipped))
+        notes += notes_on_retired(changes.retire_changed_extensions(skipped))
 
     units = [unit for order in orders for unit in order.cohort.units]
-    pending = [u for u, status in visit(lambda u: u.status(True), units) if status != "done"]
-    list(store.folder.each(lambda unit: unit.remove("failed"), pending))
-    count = min(limit, len(units))
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    console.print(
-        f"Trained runs: {sum(len(unit.runs) for unit in units):,}. Units: {len(units):,}, of which "
-        f"{len(pending):,} to score. Workers: {count}, on {device_names()}."
-    )
-    for note in dict.fromkeys(notes):
-        console.print(f"Note: {note}")
-    with Mirror(store, units, wandb, console.print) as mirror:
-        with Progress(units, pending, console) as progress:
-            failures = run_units(pending, count, progress)
-        results = final_report(workdir, units)
-        mirror.finish()
-    failed = [run_id for unit in failures for run_id in unit.runs]
-    return dataclasses.replace(results, failed=failed)
+    pending, runs = unfinished(units), sum(len(unit.runs) for unit in units)
+    headline = f"Trained runs: {runs:,}. Units: {len(units):,}, of which {len(pending):,} to score."
+    results = functools.partial(final_report, store, units)
+    return launch(store, units, pending, limit, wandb, headline, notes, results)
 
 
 def _orders(
@@ -107,20 +91,25 @@ def _orders(
     """What to ask of each cohort, and the units left out. It only reads."""
     found, unknown, skipped = [], set(asked["extensions"]), []
     for cohort in cohorts(store.units()):
-        sources = use_newest_plugins(store.folder, cohort.plugins, plugins)
+        use_plugins(plugins, store.read_plugins(cohort.plugins))
         known = {text for text in asked["extensions"] if is_known(text)}
         unknown -= known
         for unit, lack in list(visit(_lacks_weights, cohort.units)):
-            if obstacle := lack or _lacks_data(unit):
+            if obstacle := lack or changes.missing_data(unit):
                 notes.append(f"Skipping {describe(unit)}: {obstacle}")
                 cohort.units.remove(unit)
                 skipped.append(unit)
-            elif not keep_changed:
-                _require_same_code(unit)
+        verdicts = changes.verdicts(cohort.units)
+        if not keep_changed and (stopping := [verdict for verdict in verdicts if verdict.stops]):
+            raise CodeChanged(
+                "The code has changed since runs in this workdir were trained, in "
+                f"{changes.describe(stopping)}. Add --keep-changed to score them with the new "
+                "code, or run their sweep with --retrain-changed."
+            )
         if cohort.units:
             additions, runs = cohort.additions(asked), [unit.first_run for unit in cohort.units]
             settings = cohort.amended(additions)
-            found.append(_Order(cohort, additions, settings, sources))
+            found.append(_Order(cohort, additions, settings, verdicts))
             named = dataclasses.replace(settings, extensions=(*known, *settings.extensions))
             notes += notes_on_extensions(runs, named)
             for text in sorted(set(asked["extensions"]) - known):
@@ -136,68 +125,52 @@ def _orders(
 
 
 def _lacks_weights(unit: Unit) -> str:
-    if Checkpoints(unit.folder / "weights").has_whole():
+    if unit.weights.has_whole():
         return ""
-    if unit.step() < unit.first_run.settings["train.steps"] and not unit.read("done"):
+    if unit.step() < unit.first_run.settings["train.steps"] and not unit.done.read():
         return "training has not finished. Run its sweep again first."
-    return f"the weights in {unit.folder / 'weights'} are damaged or missing."
-
-
-def _lacks_data(unit: Unit) -> str:
-    try:
-        same = unit.first_run.data == unit.plan.get("data", "")
-    except UsageError as error:
-        return str(error)
-    return "" if same else "the task's data here is not the data that they were trained on."
-
-
-def _require_same_code(unit: Unit) -> None:
-    if names := unit.changed_parts(code_hashes(unit.first_run)):
-        raise UsageError(
-            f"The code of {', '.join(sorted(names))} has changed since runs in this workdir were "
-            "trained. Add --keep-changed to score them with the new code, or run their sweep with "
-            "--retrain-changed."
-        )
+    return f"the weights in {unit.weights.folder} are damaged or missing."
 
 
 def _record(store: Workdir, orders: list[_Order], plugins: Plugins, notes: list[str]) -> None:
-    config = decode(store.folder.read("config.json"))
-    for cohort, additions, settings, sources in orders:
-        use_newest_plugins(store.folder, cohort.plugins, plugins)
-        for file, contents in sources.items():
-            store.folder.update(file, contents)
-        record_spellings(store.folder, settings.extensions)
-        if config and _amend_config(store, config, cohort, settings):
-            config = None
-        notes += notes_on_retired(retire_stale(cohort.units))
+    store.create()
+    configs = store.configs()
+    for cohort, additions, settings, verdicts in orders:
+        sources = use_plugins(plugins, store.read_plugins(cohort.plugins))
+        request = {
+            "plugins": store.keep_plugins(sources),
+            "eval": vars(settings),
+            "never_train": True,
+            "adding": additions,  # A worker copies each to the unit's record once it is scored.
+        }
+        if settings != cohort.requested:
+            request["before"] = vars(cohort.settings)
+        store.keep_spellings(distinct(settings.extensions))
+        configs = [c for c in configs if not _amend_config(store, c, cohort, settings)]
+        for verdict in verdicts:
+            verdict.accept()
+        notes += notes_on_retired(changes.retire_changed_extensions(cohort.units))
         if spans(settings, cohort.recipes()) != spans(cohort.settings, cohort.recipes()):
             notes.append(
                 "These lengths need another span of the held-out text, so all are scored on that. "
                 "The earlier scores stay, under their own protocol."
             )
-        request = {"plugins": list(sources), "eval": vars(settings), "never_train": True}
-        request["adding"] = additions  # A worker copies each to added.json once it is scored.
-        if settings != cohort.requested:
-            request["before"] = vars(cohort.settings)
-        list(store.folder.each(functools.partial(_ask, request), cohort.units))
+        list(visit(functools.partial(_ask, request), cohort.units))
 
 
-def _ask(request: dict[str, Any], unit: Unit) -> None:
-    if unit.changed_parts(now := code_hashes(unit.first_run)):  # With `keep_changed`.
-        unit.keep_with(now)
-    scored = (unit.read("done") or {}).get("eval", {})
-    added = met(request["adding"], unit.read("added") or {}, scored)
-    unit.folder.update("added.json", encode(added | {"plugins": request["plugins"]}))
-    unit.folder.update("request.json", encode(unit.read("request") | request))
+def _ask(request: Any, unit: Unit) -> None:
+    done = unit.done.read()
+    added = met(request["adding"], unit.added.read() or {}, done["eval"] if done else {})
+    unit.added.update(added | {"plugins": request["plugins"]})
+    unit.ask(unit.request | request)
 
 
 def _amend_config(store: Workdir, config: Any, cohort: Cohort, new: EvalSettings) -> bool:
-    """Gives the latest config the `new` settings, if it had the cohort's and is valid so."""
+    """Keeps the config with the `new` settings too, if it had the cohort's and is valid so."""
     with contextlib.suppress(UsageError):
         old = EvalSettings(**config["eval"])
         if old != new and old in (cohort.settings, cohort.requested):
             amended = expand(config | {"eval": vars(new)}, workdir=store).config
-            for file in ("config.json", f"configs/{digest(amended)}.json"):
-                store.folder.update(file, encode(amended, indent=2))
+            store.keep_config(amended, is_latest=config == store.latest_config.read())
             return True
     return False

@@ -2,21 +2,21 @@
 
 import dataclasses
 import functools
+import re
 from typing import Any
 
 import jax
-import numpy as np
 
 from pe_research.core import make_key
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
+from pe_research.identity.changes import verdicts
 from pe_research.runs.config import Flat
 from pe_research.runs.run import Parent, Run
-from pe_research.sweep.code_hash import code_hashes
 from pe_research.tasks import parse_task
 from pe_research.training.transfer import PretrainInfo, pretrain_info
-from pe_research.workdir.checkpoints import by_name, read_checkpoint
-from pe_research.workdir.store import Unit
+from pe_research.workdir.checkpoints import by_name
+from pe_research.workdir.store import Unit, Workdir
 
 _MAY_DIFFER = ("model.dropout", "model.dtype")
 
@@ -41,13 +41,13 @@ class Candidate:
 
     @property
     def code(self) -> dict[str, str]:
-        return self.unit.plan["code"] | self.unit.plan.get("kept_with", {})
+        return self.unit.plan["code"]
 
     @property
     def kin(self) -> str:
         """A name that it shares only with other seeds that were trained with the same code."""
         named = {key: self.facts[key] for key in ("task", "encoding", "task.data", "train.parent")}
-        named["code"] = self.unit.plan["code"]
+        named["code"] = self.code
         return f"{named['encoding']} #{digest(self.run.chosen | named | {'seed': None})[:8]}"
 
     def __str__(self) -> str:
@@ -57,6 +57,16 @@ class Candidate:
 def disagreements(run: Run, candidate: Candidate) -> list[str]:
     keys = (key for key in run.settings if key.startswith("model.") and key not in _MAY_DIFFER)
     return [key for key in keys if run.settings[key] != candidate.facts[key]]
+
+
+def code_fault(candidate: Candidate) -> str:
+    """Why the present code cannot start from its weights, if it cannot."""
+    stopping = [verdict for verdict in verdicts([candidate.unit]) if verdict.stops]
+    return "".join(
+        f"{candidate} was trained before the code changed, in the {verdict.moved}. Run its sweep "
+        "with --keep-changed or --retrain-changed, and then this one."
+        for verdict in stopping
+    )
 
 
 def adopted(run: Run, candidate: Candidate, memo: dict[Any, Any]) -> Parent:
@@ -77,8 +87,8 @@ def adopted(run: Run, candidate: Candidate, memo: dict[Any, Any]) -> Parent:
         id=candidate.id,
         kin=candidate.kin,
         generation=older.generation + 1 if older else 1,
-        file=f"units/{unit.id}/{unit.weights_file}",
-        copy=f"parents/{unit.id}-{digest(unit.plan['code'])}.zip",
+        file=unit.weights_file,
+        copy=Workdir.copy_of(unit),
         member=member,
         code=candidate.code,
         **memo[unit, run.program],
@@ -86,7 +96,7 @@ def adopted(run: Run, candidate: Candidate, memo: dict[Any, Any]) -> Parent:
 
 
 def _summary(candidate: Candidate) -> tuple[dict[str, tuple[int, ...]], list[int]]:
-    saved = read_checkpoint(candidate.unit.folder, candidate.unit.weights_file)
+    saved = candidate.unit.final_weights()
     if not saved:
         raise UsageError(
             f"{candidate} has not finished training, or its weights are damaged. Run its sweep in "
@@ -101,10 +111,7 @@ def _inheritance(
     if keys := disagreements(run, candidate):
         settings = " and ".join(f"{key} to {candidate.facts[key]!r}" for key in keys)
         raise UsageError(f"{candidate} is another model. Set {settings}, as it has.")
-    code = code_hashes(run)
-    if changed := candidate.unit.changed_parts(code):
-        raise UsageError(_changed(str(candidate), changed))
-    # Old units, and those that were reset while their data was away, have no such record.
+    # The oldest units have no such record.
     recorded = candidate.unit.plan.get("legacy")
     pretraining = PretrainInfo(**recorded) if recorded else pretrain_info(candidate.run.recipe())
     recipe = run.recipe()
@@ -113,14 +120,16 @@ def _inheritance(
             f"{candidate} learned {candidate.facts['task']}, whose vocabulary is not that of "
             f"{run.settings['task']}. Use a task with the same tokenizer, symbols or classes."
         )
-    is_same_class = recipe.task.name in candidate.code  # Another may be from an absent plug-in.
+    is_same_class = recipe.task.name in _part_names(
+        candidate.facts["task"]
+    )  # Another may be from an absent plug-in.
     if is_same_class and recipe.task.splits_anew(parse_task(candidate.facts["task"])):
         raise UsageError(
             f"{candidate} learned {candidate.facts['task']}. With other shares of that corpus, its "
             "training text could be scored as held out. Keep its validation_share and test_share."
         )
     # A part that is kept may have tables of the old grid's shape, which it resizes as it reads.
-    keeps_a_part = (code.keys() - {recipe.task.name}) & candidate.code.keys()
+    keeps_a_part = _part_names(run.identity["encoding"]) & _part_names(candidate.facts["encoding"])
     grid = tuple(pretraining.grid) if pretraining.grid and keeps_a_part else None
     model = dataclasses.replace(
         recipe, pretrain_tokens=pretraining.tokens, pretrain_grid=grid
@@ -142,11 +151,13 @@ def _inheritance(
     }
 
 
-def _changed(parent: str, parts: set[str]) -> str:
-    return (
-        f"{parent} was trained before the code of {', '.join(sorted(parts))} changed. Run its "
-        "sweep with --keep-changed or --retrain-changed, and then this one."
-    )
+def parts_in(spec: str) -> set[str]:
+    """Of a canonical spec, whose plug-ins may be absent."""
+    return set(re.split(r"\+(?=[A-Za-z_])", spec))
+
+
+def _part_names(spec: str) -> set[str]:
+    return {part.partition("(")[0] for part in parts_in(spec)}
 
 
 def _short(name: str) -> str:
@@ -173,23 +184,3 @@ def inheritance_notes(runs: list[Run]) -> list[str]:
                     "two overlap, held-out data may have been trained on, which flatters scores."
                 )
     return list(dict.fromkeys(notes))
-
-
-def starting_weights(unit: Unit, fresh: Any) -> Any:
-    """`fresh`, the members' stacked weights, with all that their parents have in its place."""
-    weights = {name: np.array(array) for name, array in by_name(fresh).items()}
-    code = code_hashes(unit.first_run)
-    read = functools.lru_cache(1)(functools.partial(read_checkpoint, unit.workdir))
-    for member, run in enumerate(unit.runs.values()):
-        if not (parent := run.parent):
-            continue
-        if changed := {n for n in code.keys() & parent.code.keys() if code[n] != parent.code[n]}:
-            raise RuntimeError(_changed(f"The parent {parent.id}", changed))
-        if not (saved := read(parent.copy)):
-            raise RuntimeError(
-                f"{unit.workdir / parent.copy} is missing or damaged. Remove it, and run the sweep "
-                "again with train.start_from at the parents' workdir."
-            )
-        for name in weights.keys() & saved.arrays.keys():
-            weights[name][member] = saved.arrays[name][parent.member]
-    return jax.tree.unflatten(jax.tree.structure(fresh), list(weights.values()))

@@ -25,7 +25,7 @@ def notes_on(sweep: Sweep, units: list[Unit], pending: list[Unit], others: list[
             "Some runs lack lengths or extensions that `evaluate` added to other seeds, and scores "
             "use only what all seeds have. Run `pe-research evaluate` on this workdir afterwards."
         )
-    requests = (unit.read("request") for unit in others if unit.program in programs)
+    requests = (unit.last_request.read() for unit in others if unit.program in programs)
     earlier = {EvalSettings(**request["eval"]) for request in filter(None, requests)}
     if {(e.lengths, e.resolutions) for e in earlier} - {(settings.lengths, settings.resolutions)}:
         notes.append(
@@ -48,11 +48,11 @@ def notes_on_extensions(runs: list[Run], settings: EvalSettings) -> list[str]:
     for text in distinct(settings.extensions).values():
         if unfit := [(run, skipped[text]) for run, skipped in found if text in skipped]:
             encodings = ", ".join(dict.fromkeys(run.settings["encoding"] for run, _ in unfit))
-            none = " fits no run of the config, and" * (len(unfit) == len(found))
+            none = " fits no run of the config, and" if len(unfit) == len(found) else ""
             notes.append(f"{text}{none} is skipped for the runs of {encodings}. {unfit[0][1]}")
     notes += dict.fromkeys(
         f"{run.settings['encoding']} was fine-tuned with an extension, so those that are added "
-        f"also take L = {run.recipe().model.dims.original_length:,}, from its first training."
+        f"also take L = {run.recipe().model.dims.original_length:,}, from its pretraining."
         for run, skipped in found
         if len(skipped) < len(distinct(settings.extensions)) and keeps_first_length(run.recipe())
     )
@@ -61,7 +61,7 @@ def notes_on_extensions(runs: list[Run], settings: EvalSettings) -> list[str]:
 
 def notes_on_retired(extensions: list[str]) -> list[str]:
     return [
-        f"The code of {text} has changed, so its scores were moved to retired/. They are made "
+        f"The behaviour of {text} has changed, so its scores were moved to retired/. They are made "
         "again wherever it is asked for."
         for text in extensions
     ]

@@ -11,12 +11,12 @@ from typing import Any
 from pe_research.core.caching import digest
 from pe_research.core.options import convert
 from pe_research.encodings import parse_encoding
-from pe_research.errors import UsageError, unknown
+from pe_research.errors import CodeChanged, UsageError, unknown
 from pe_research.runs.config import RUN_KEYS, TYPES, Flat
 from pe_research.runs.run import START_KEYS, Run
-from pe_research.sweep.inheritance import Candidate, adopted, disagreements
+from pe_research.sweep.inheritance import Candidate, adopted, code_fault, disagreements, parts_in
 from pe_research.tasks import parse_task
-from pe_research.workdir.store import Workdir
+from pe_research.workdir.store import Unit, Workdir
 
 _SPECS: dict[str, Callable[[str], Any]] = {"task": parse_task, "encoding": parse_encoding}
 # Beside the settings, these two columns of runs.csv can tell runs apart.
@@ -38,22 +38,25 @@ def with_parents(runs: list[Run], own: Workdir | None) -> list[Run]:
         for run in unit.runs.values()
         if run.parent
     }
-    candidates, verdicts = functools.cache(_candidates), dict[Any, Any]()
+    candidates, memo = functools.cache(_candidates), dict[Any, Any]()
+    faults: dict[Unit, str] = {}
 
     def with_parent(run: Run) -> Run:
         if (location := run.settings["train.start_from"]) is None:
             return run
-        known = planned.get(_request(run, {key: run.identity[key] for key in _SPECS}, run.data))
-        before = known and known.parent
+        earlier = planned.get(_request(run, {key: run.identity[key] for key in _SPECS}, run.data))
+        before = earlier.parent if earlier else None
         try:
             matches = _matches(run, candidates(location))
-            if before and any(candidate.id == before.id for candidate in matches):
-                candidate = next(candidate for candidate in matches if candidate.id == before.id)
-                if candidate.code == before.code:
-                    return dataclasses.replace(run, parent=before)
-            else:
-                candidate = _choice(run, matches)
-            return dataclasses.replace(run, parent=adopted(run, candidate, verdicts))
+            known = [candidate for candidate in matches if before and candidate.id == before.id]
+            candidate = known[0] if known else _choice(run, matches)
+            if candidate.unit not in faults:
+                faults[candidate.unit] = code_fault(candidate)
+            is_same = before and known and candidate.code == before.code
+            parent = before if is_same else adopted(run, candidate, memo)
+            if (fault := faults[candidate.unit]) and not before:
+                raise CodeChanged(fault)
+            return dataclasses.replace(run, parent=parent, parent_fault=fault)
         except UsageError:
             if not before:
                 raise
@@ -132,10 +135,10 @@ def _value(key: str, text: str) -> Any:
 
 def _choice(run: Run, matches: list[Candidate]) -> Candidate:
     """The one that is left by the run's own model, then its task, then its encoding."""
-    parts = _parts(run.identity["encoding"])
+    parts = parts_in(run.identity["encoding"])
 
     def likeness(candidate: Candidate) -> tuple[bool, bool, int]:
-        own = _parts(candidate.facts["encoding"])
+        own = parts_in(candidate.facts["encoding"])
         same_task = candidate.facts["task"] == run.identity["task"]
         return not disagreements(run, candidate), same_task, len(own) if own <= parts else 0
 
@@ -149,15 +152,11 @@ def _choice(run: Run, matches: list[Candidate]) -> Candidate:
     return left[0]
 
 
-def _parts(spec: str) -> set[str]:
-    return set(re.split(r"\+(?=[A-Za-z_])", spec))
-
-
 def _listing(candidates: list[Candidate], asked: tuple[str, ...] = ()) -> str:
     """Values of `train.start_where` that tell `sources` apart."""
     keys = [k for k in _KEYS if k in asked or len({s.facts[k] for s in candidates}) > 1]
     rows = sorted(
         {str([f"{key}={candidate.facts[key]}" for key in keys]) for candidate in candidates}
     )
-    more = f", or {len(rows) - _MOST_LISTED} more in its runs.csv" * (len(rows) > _MOST_LISTED)
+    more = f", or {len(rows) - _MOST_LISTED} more in its runs.csv" if rows[_MOST_LISTED:] else ""
     return f"one of: {', '.join(rows[:_MOST_LISTED])}{more}"

@@ -3,21 +3,25 @@
 Any number of workers may do this at once, with no lock: they all write the same files.
 """
 
-import contextlib
 import math
-from typing import Any, Literal
+from typing import Literal
 
 from pe_research.core.caching import digest
-from pe_research.errors import UsageError
+from pe_research.errors import CodeChanged, UsageError
+from pe_research.identity import changes
+from pe_research.identity.changes import Verdict
+from pe_research.identity.source import require_fresh_imports, source_digest
+from pe_research.runs.extensions import distinct, with_known_extensions
 from pe_research.runs.run import START_KEYS, Run
-from pe_research.sweep.code_hash import code_hashes, require_fresh_imports
 from pe_research.sweep.expansion import Sweep
 from pe_research.training.transfer import pretrain_info
 from pe_research.workdir.folder import Folder
 from pe_research.workdir.lease import is_live
-from pe_research.workdir.store import Unit, Workdir, encode
+from pe_research.workdir.records import Plan, Request, encode
+from pe_research.workdir.store import Unit, Workdir, visit
 
 OnChange = Literal["refuse", "keep", "retrain"]
+Labels = dict[str, dict[str, str]]  # As in `Plan`, by program.
 
 _SPECS = ("task", "encoding")
 
@@ -27,55 +31,68 @@ def record_units(
 ) -> tuple[list[Unit], list[Unit]]:
     """Records the sweep in the workdir. Returns the units that it works on, and the others."""
     wanted, name = {run.id: run for run in sweep.runs}, digest(sweep.config)
-    existing = compatible_units(sweep, workdir, changed_code)
+    existing, verdicts = compatible_units(sweep, workdir, changed_code)
     workdir.create()
-    _settle_changed_code(sweep, existing, changed_code)
-    units = [
-        unit
-        for unit in existing
-        if (unit.runs.keys() - unit.repeats) & wanted.keys() or unit.plan.get("retrain_for") == name
-    ]
-    new = _new_units(sweep, existing)
-    _keep_parents(wanted, units, workdir)
+    labels = _settle(verdicts, changed_code, name)
+    is_own = {unit: bool((unit.runs.keys() - unit.repeats) & wanted.keys()) for unit in existing}
+    own, others = ([unit for unit in existing if is_own[unit] == flag] for flag in (True, False))
+    retrained = [unit for unit in others if unit.plan.get("retrain_for") == name]
+    for unit, has_begun in visit(_has_begun, own):
+        if not has_begun:
+            unit.write_plan(_with_present_code(unit.plan, unit.first_run, labels))
+    new = _new_units(sweep, existing, labels)
+    _keep_parents(wanted, own, workdir)
 
-    request = {section: sweep.config[section] for section in ("eval", "engine")}
-    request["checkpoint_every"] = sweep.config["train"]["checkpoint_every"]
-    request["plugins"] = list(plugins)
+    request: Request = {
+        "eval": sweep.config["eval"],
+        "engine": sweep.config["engine"],
+        "checkpoint_every": sweep.config["train"]["checkpoint_every"],
+        "plugins": workdir.keep_plugins(plugins),
+    }
+    workdir.keep_config(sweep.config)
+    workdir.keep_spellings(distinct(sweep.evaluation.extensions))
 
     def record(unit: Unit) -> None:
-        unit.folder.update("request.json", encode(request))
+        if unit in retrained:  # It is from another config, and keeps that one's tests.
+            unit.ask(request | {"eval": with_known_extensions(unit.request["eval"])})
+        else:
+            unit.ask(request)
         if unit.id in new:
             unit.write_plan(new[unit.id])
 
-    config = encode(sweep.config, indent=2)
-    for file, contents in (
-        plugins | {"config.json": config, f"configs/{name}.json": config}
-    ).items():
-        workdir.folder.update(file, contents)
-    ids = {unit.id for unit in units}
-    others = [unit for unit in existing if unit.id not in ids]
-    units += map(workdir.unit, new)
-    list(workdir.folder.each(record, units))
-    return units, others
+    units = [*own, *retrained, *(Unit(workdir, unit_id) for unit_id in new)]
+    list(visit(record, units))
+    return units, [unit for unit in others if unit not in retrained]
 
 
-def compatible_units(sweep: Sweep, workdir: Workdir, changed_code: OnChange) -> list[Unit]:
+def compatible_units(
+    sweep: Sweep, workdir: Workdir, changed_code: OnChange
+) -> tuple[list[Unit], list[Verdict]]:
     """The workdir's units, or `UsageError` if the sweep cannot join them. Writes nothing."""
     require_fresh_imports()
     wanted, units = {run.id: run for run in sweep.runs}, workdir.units(skip_damaged=True)
     for unit in units:
         _require_same_settings(unit, wanted)
-    now = _present_code(sweep)
-    stale = [unit for unit in units if unit.changed_parts(now) and _has_begun(unit)]
-    if stale and changed_code == "refuse":
-        names = sorted({name for unit in stale for name in unit.changed_parts(now)})
-        raise UsageError(
-            f"The code of {', '.join(names)} has changed since "
-            f"{sum(len(unit.runs) for unit in stale)} runs in this workdir began. Add "
-            "--keep-changed to go on with them as they are, or --retrain-changed to train them "
-            "again."
+    # Units outside this sweep count too: the report would set their runs beside the new ones.
+    verdicts = changes.verdicts(units, stored_plugins=True)
+    if changed_code == "refuse":
+        require_same_code(verdicts)
+    going_on = [v.unit for v in verdicts if not (v.moved and changed_code == "retrain")]
+    begun = {run_id for unit in going_on for run_id in unit.runs}
+    if faults := [
+        run.parent_fault for run in sweep.runs if run.parent_fault and run.id not in begun
+    ]:
+        raise UsageError(faults[0])
+    return units, verdicts
+
+
+def require_same_code(verdicts: list[Verdict]) -> None:
+    if stopping := [verdict for verdict in verdicts if verdict.stops]:
+        raise CodeChanged(
+            f"The code has changed since {sum(len(v.unit.runs) for v in stopping):,} runs in this "
+            f"workdir began, in {changes.describe(stopping)}. Add --keep-changed to go on with "
+            "them as they are, or --retrain-changed to train them again."
         )
-    return units
 
 
 def group(runs: list[Run], largest: int) -> list[list[Run]]:
@@ -90,7 +107,43 @@ def group(runs: list[Run], largest: int) -> list[list[Run]]:
     return groups
 
 
-def _new_units(sweep: Sweep, existing: list[Unit]) -> dict[str, dict[str, Any]]:
+def _settle(verdicts: list[Verdict], choice: OnChange, config: str) -> Labels:
+    """Accepts or retires each unit. Returns the labels of those whose code behaves as now."""
+    for verdict in verdicts:
+        unit = verdict.unit
+        if not (verdict.moved and choice == "retrain"):
+            verdict.accept()
+            continue
+        is_running, plan = is_live(unit.running.read()), unit.plan_file.read()
+        if plan and plan != unit.plan:  # Another rank has seen to it, and may be training it.
+            unit.write_plan(plan)
+            continue
+        if is_running:
+            raise UsageError(
+                f"Another sweep is training unit {unit.id} with the old code. Stop it first."
+            )
+        unit.retire()
+        # Without its plug-in or its data, it waits for its own sweep.
+        if changes.recipe_at_hand(unit) and not changes.missing_data(unit):
+            plan = _with_present_code(unit.plan, unit.first_run, {})
+            unit.write_plan(plan | {"retrain_for": config})  # So that every rank counts it in.
+    return {v.unit.program: v.unit.plan["code"] for v in verdicts if not v.moved}
+
+
+def _with_present_code(plan: Plan, run: Run, labels: Labels) -> Plan:
+    """The plan of a unit that has no results, with all that the code decides."""
+    recipe, fresh = run.recipe(), plan.copy()
+    fresh.pop("kept_with", None)
+    return fresh | {
+        "metric": recipe.task.metric,
+        "chance": recipe.chance,
+        "left_out": recipe.task.left_out,
+        "code": labels.get(run.program) or {"source": source_digest(recipe)},
+        "legacy": pretrain_info(recipe)._asdict(),
+    }
+
+
+def _new_units(sweep: Sweep, existing: list[Unit], labels: Labels) -> dict[str, Plan]:
     """Plans by id. They are the same whichever of them another worker has already written."""
     name, plans = digest(sweep.config), {}
     planned = {run_id for unit in existing for run_id in unit.runs}
@@ -105,9 +158,9 @@ def _new_units(sweep: Sweep, existing: list[Unit]) -> dict[str, dict[str, Any]]:
     for number, alike in enumerate(groups, max(earlier, default=-1) + 1):
         if not (runs := [run for run in alike if run.id not in planned]):
             continue
-        first, recipe = runs[0], runs[0].recipe()
+        first = runs[0]
         specs = {k: spelling.setdefault((k, first.identity[k]), first.settings[k]) for k in _SPECS}
-        plans[digest([run.id for run in runs])] = {
+        plan: Plan = {
             "number": number,
             "config": name,
             "runs": [
@@ -116,12 +169,11 @@ def _new_units(sweep: Sweep, existing: list[Unit]) -> dict[str, dict[str, Any]]:
             "canonical": {key: first.identity[key] for key in _SPECS},
             "program": first.program,
             "swept": sweep.swept,
-            "metric": recipe.task.metric,
-            "chance": recipe.chance,
             "data": first.data,
-            "code": code_hashes(first),
-            "legacy": pretrain_info(recipe)._asdict(),
+            "chance": 0.0,
+            "code": {},
         }
+        plans[digest([run.id for run in runs])] = _with_present_code(plan, first, labels)
     return plans
 
 
@@ -138,7 +190,7 @@ def _keep_parents(wanted: dict[str, Run], units: list[Unit], workdir: Workdir) -
             records.append(record)
         if encode(records) != encode(unit.plan["runs"]):
             unit.write_plan(unit.plan | {"runs": records})
-    copied = {f"parents/{name}" for name in (workdir.folder / "parents").children()}
+    copied = workdir.parent_copies()
     for run in tuned.values():
         if run.parent and run.parent.copy not in copied:
             copied.add(run.parent.copy)
@@ -157,49 +209,6 @@ def _require_same_settings(unit: Unit, wanted: dict[str, Run]) -> None:
                 )
 
 
-def _present_code(sweep: Sweep) -> dict[str, str]:
-    distinct = {run.program: run for run in sweep.runs}.values()
-    return {name: value for run in distinct for name, value in code_hashes(run).items()}
-
-
 def _has_begun(unit: Unit) -> bool:
     """A unit that has saved nothing, and is not about to, has nothing to go stale."""
-    return bool(unit.outputs()) or is_live(unit.read("running"))
-
-
-def _settle_changed_code(sweep: Sweep, units: list[Unit], choice: OnChange) -> None:
-    """Units outside this sweep count too: the report would pool their runs with the new ones."""
-    now = _present_code(sweep)
-
-    def is_changed(unit: Unit) -> bool:
-        return bool(unit.changed_parts(now, even_if_kept=choice == "retrain"))
-
-    changed = list(filter(is_changed, units))
-    stale = list(filter(_has_begun, changed))
-    for unit in changed:
-        running = is_live(unit.read("running"))
-        unit.reload()
-        if not is_changed(unit):  # Another rank has seen to it, and may be training it by now.
-            continue
-        if choice == "keep" and unit in stale:
-            unit.keep_with(now)
-            continue
-        if running:
-            raise UsageError(
-                f"Another sweep is training unit {unit.id} with the old code. Stop it first."
-            )
-        fresh: dict[str, Any] = {"code": code_hashes(unit.first_run), "kept_with": {}}
-        fresh["legacy"] = _present_legacy(unit)  # The new code may have another vocabulary.
-        if unit in stale:
-            unit.retire(digest(unit.plan["code"]))
-        if choice == "retrain":  # So that every rank counts it in, whoever retired it.
-            fresh["retrain_for"] = digest(sweep.config)
-        unit.write_plan(unit.plan | fresh)
-
-
-def _present_legacy(unit: Unit) -> dict[str, Any] | None:
-    """None for a unit of another sweep whose data is no longer here."""
-    with contextlib.suppress(UsageError):
-        if unit.first_run.data == unit.plan.get("data", ""):
-            return pretrain_info(unit.first_run.recipe())._asdict()
-    return None
+    return bool(unit.outputs()) or is_live(unit.running.read())

@@ -18,13 +18,13 @@ def require_rank(rank: int, world_size: int) -> None:
         )
 
 
-def share(units: list[Unit], evaluation: EvalSettings, rank: int, world_size: int) -> list[Unit]:
-    """The rank's units, dearest first.
+def share(units: list[Unit], rank: int, world_size: int) -> list[Unit]:
+    """The rank's units, most expensive first.
 
     Finished units count too. Ranks start at different times, and if each shared out only what it
     found left, some units would fall to nobody.
     """
-    costs = {unit.id: _seconds(unit, evaluation) for unit in units}
+    costs = {unit.id: _seconds(unit) for unit in units}
     loads = [(0.0, taker) for taker in range(min(world_size, len(units)))]
     mine = []
     for unit in sorted(units, key=lambda unit: (-costs[unit.id], unit.id)):
@@ -35,7 +35,7 @@ def share(units: list[Unit], evaluation: EvalSettings, rank: int, world_size: in
     return mine
 
 
-def _seconds(unit: Unit, evaluation: EvalSettings) -> float:
-    recipe = unit.first_run.recipe()
+def _seconds(unit: Unit) -> float:
+    recipe, evaluation = unit.first_run.recipe(), EvalSettings(**unit.request["eval"])
     more = extended(recipe, evaluation).recipes.values()
     return unit_seconds(recipe, len(unit.runs), evaluation, more)

@@ -12,17 +12,13 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import psutil
 
-if TYPE_CHECKING:
-    from pe_research.workdir.store import Unit
+from pe_research.workdir.records import Beat, File
 
 _HEARTBEAT_SECONDS = 5
 STALE_SECONDS = 20
-
-Beat = dict[str, Any]
 
 
 class Taken(Exception):
@@ -59,24 +55,24 @@ def is_live(beat: Beat | None) -> bool:
     return beat is not None and time.time() - beat["time"] < STALE_SECONDS and not _has_died(beat)
 
 
-def release(unit: "Unit", pid: int) -> None:
+def release(file: File[Beat], pid: int) -> None:
     """Frees the unit at once if this machine's process `pid` holds it."""
-    beat = unit.read("running")
+    beat = file.read()
     if beat and (beat["machine"], beat["pid"]) == (_machine(), pid):
-        unit.remove("running")
+        file.remove()
 
 
 class Lease:
-    """Entering raises `Taken` if a live worker has the unit."""
+    """Entering raises `Taken` if a live worker has the unit. `progress` counts what is saved."""
 
-    def __init__(self, unit: "Unit") -> None:
-        self._unit, self._owner = unit, uuid.uuid4().hex
+    def __init__(self, file: File[Beat], progress: list[int]) -> None:
+        self._file, self._progress, self._owner = file, progress, uuid.uuid4().hex
         self._finished = threading.Event()
         self._heart = threading.Thread(target=self._keep_beating, daemon=True)
         self.lost = False
 
     def __enter__(self) -> "Lease":
-        last = self._unit.read("running")
+        last = self._file.read()
         if is_live(last):
             raise Taken
         # A process that the kernel kills leaves no word of why.
@@ -84,9 +80,8 @@ class Lease:
             last is not None and _has_died(last) and last["memory_kills"] < _memory_kills()
         )
         # Workers in a row that vanished with this unit, for another reason and with nothing saved.
-        self._progress = [self._unit.step(), len(self._unit.outputs())]
         stuck = last and last["progress"] == self._progress and not self.follows_memory_kill
-        self.crashes = last["crashes"] + 1 if stuck else 0
+        self.crashes = last["crashes"] + 1 if last and stuck else 0
         self._beat()
         self._heart.start()
         return self
@@ -96,16 +91,17 @@ class Lease:
         self._heart.join()
         with contextlib.suppress(Taken, OSError):
             self.confirm()
-            self._unit.remove("running")
+            self._file.remove()
 
     def confirm(self) -> None:
         """Raises `Taken` if another worker took over, as it may while this one is suspended."""
-        self.lost = self.lost or (self._unit.read("running") or {}).get("owner") != self._owner
+        beat = self._file.read()
+        self.lost = self.lost or not beat or beat["owner"] != self._owner
         if self.lost:
             raise Taken
 
     def _beat(self) -> None:
-        beat = {
+        beat: Beat = {
             "time": time.time(),
             "owner": self._owner,
             "host": socket.gethostname(),
@@ -115,7 +111,7 @@ class Lease:
             "progress": self._progress,
             "crashes": self.crashes,
         }
-        self._unit.write("running", beat)
+        self._file.write(beat)
 
     def _keep_beating(self) -> None:
         while not self.lost and not self._finished.wait(_HEARTBEAT_SECONDS):

@@ -1,54 +1,64 @@
-"""The workdir's files. They are the whole record; docs/results.md describes them."""
+"""A workdir and its units. No other folder of the package spells the name of one of their files."""
 
 import dataclasses
 import fnmatch
 import functools
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.runs.run import Run
 from pe_research.training.settings import EvalSettings
+from pe_research.workdir import records
+from pe_research.workdir.checkpoints import Checkpoints, Stored, read_checkpoint
 from pe_research.workdir.folder import Folder, Result
-from pe_research.workdir.lease import is_live
+from pe_research.workdir.lease import Lease, is_live
+from pe_research.workdir.records import File, Plan, Request, Scores, Settings
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no code/ in its units, and is otherwise read as it is.
 _MARKER = "pe_research.json"
 _HARMLESS = (".DS_Store", "lost+found")
 # Each comes before what it was made from, so a kill leaves no score without its weights.
 _OUTPUTS = ("done.json", "scores/", "weights/", "training.json", "checkpoints/")
+_EXTENDED = "-extended.json"  # So that other score files need not be read to find these.
 
 
-def encode(value: Any, indent: int | None = None) -> bytes:
-    return json.dumps(value, indent=indent).encode() + b"\n"
-
-
-def decode(contents: bytes | None) -> Any:
-    """None for a file that is missing or damaged: either way, its work is done again."""
-    try:
-        return json.loads(contents or b"")
-    except ValueError:
-        return None
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(unsafe_hash=True)
 class Unit:
     """The folder of one population."""
 
-    workdir: Folder
+    workdir: "Workdir"
     id: str
     # Runs that an earlier unit holds too, because two configs were planned at the same moment.
     repeats: set[str] = dataclasses.field(default_factory=set, compare=False)
+    # This command's own request. Another command may have stored a later one meanwhile.
+    asked: Request | None = dataclasses.field(default=None, compare=False)
 
-    @property
-    def folder(self) -> Folder:
-        return self.workdir / f"units/{self.id}"
+    def __post_init__(self) -> None:
+        self.folder = folder = self.workdir.folder / f"units/{self.id}"
+        self.plan_file = File[Plan](folder, "unit.json")
+        self.last_request = File[Request](folder, "request.json")
+        self.added = File[records.Additions](folder, "added.json")
+        self.training = File[records.Training](folder, "training.json")
+        self.done = File[records.Done](folder, "done.json")
+        self.owed = File[list[Settings]](folder, "owed.json")  # To score again after retraining.
+        self.failed = File[records.Failure](folder, "failed.json")
+        self.split = File[records.Split](folder, "split.json")
+        self.running = File[records.Beat](folder, "running.json")
+        self.checkpoints = Checkpoints(folder / "checkpoints")
+        self.weights = Checkpoints(folder / "weights")
+
+    def __str__(self) -> str:
+        settings = self.first_run.settings
+        return f"{settings['task']} / {settings['encoding']}"
+
+    # The plan.
 
     @functools.cached_property
-    def plan(self) -> dict[str, Any]:
-        return self.read("unit")
+    def plan(self) -> Plan:
+        return self.plan_file.read()  # type: ignore[return-value]  # `Workdir.units` checks it.
 
     @functools.cached_property
     def runs(self) -> dict[str, Run]:
@@ -60,100 +70,143 @@ class Unit:
         return next(iter(self.runs.values()))
 
     @property
-    def weights_file(self) -> str:
-        return f"weights/{self.first_run.settings['train.steps']}.zip"
-
-    @property
     def program(self) -> str:
         """Equal for units of the same model. One that did not record it stands alone."""
         return self.plan.get("program", self.id)
 
-    def changed_parts(self, code: dict[str, str], even_if_kept: bool = False) -> set[str]:
-        """The unit's task and methods whose hash in `code` is not the one that it began with."""
-        kept = {} if even_if_kept else self.plan.get("kept_with", {})
-        began = self.plan["code"]
-        return {n for n in began.keys() & code.keys() if code[n] not in (began[n], kept.get(n))}
-
-    def read(self, name: str) -> Any:
-        return decode(self.folder.read(f"{name}.json"))
-
-    def write(self, name: str, value: Any) -> None:
-        self.folder.write(f"{name}.json", encode(value))
-
-    def remove(self, name: str) -> None:
-        self.folder.delete(f"{name}.json")
-
-    def reload(self) -> None:
-        vars(self)["plan"] = self.read("unit")
-
-    def write_plan(self, plan: dict[str, Any]) -> None:
-        self.folder.update("unit.json", encode(plan))
+    def write_plan(self, plan: Plan) -> None:
+        self.plan_file.update(plan)
         vars(self)["plan"] = plan
         vars(self).pop("runs", None)
 
-    def keep_with(self, code: dict[str, str]) -> None:
-        """Accepts these hashes beside those that the unit began with."""
-        self.write_plan(self.plan | {"kept_with": self.plan.get("kept_with", {}) | code})
+    def behaviours(self, extension: str = "") -> File[list[records.Behaviour]]:
+        """What the code computed that made the unit's results, or those with an extension."""
+        return File(self.folder, f"code/{digest(extension) if extension else 'model'}.json")
 
-    def score_files(self, step: int | None = None) -> dict[str, Any]:
-        """The contents of each by name, or None for one that is damaged."""
-        files = fnmatch.filter((self.folder / "scores").children(), f"{step or '[0-9]*'}-*.json")
-        names = [f"scores/{file.removesuffix('.json')}" for file in files]
-        return {name: self.read(name) for name in names}
+    # Requests.
 
-    def scores(self, step: int | None = None) -> list[dict[str, Any]]:
-        return list(filter(None, self.score_files(step).values()))
+    @property
+    def request(self) -> Request:
+        if request := self.asked or self.last_request.read():
+            return request
+        raise UsageError(f"{self.last_request} is damaged. Run its sweep again to repair it.")
+
+    def ask(self, request: Request) -> None:
+        self.asked = request
+        self.last_request.update(request)
+
+    def plugins(self) -> list[str]:
+        """Those that it has been trained or evaluated with."""
+        return [*(self.added.read() or {}).get("plugins", ()), *self.request["plugins"]]
+
+    def lease(self) -> Lease:
+        return Lease(self.running, [self.step(), len(self.outputs())])
+
+    def mirror_files(self, target: str) -> tuple[File[dict[str, Any]], File[records.Beat]]:
+        """The receipt of what was sent to one place in W&B, and the senders' lease."""
+        folder = self.workdir.mirror_folder / f"units/{self.id}"
+        return File(folder, f"{target}.json"), File(folder, self.running.name)
+
+    # Results.
+
+    @property
+    def weights_file(self) -> str:
+        """The final weights' path in the workdir."""
+        return f"units/{self.id}/weights/{self.first_run.settings['train.steps']}.zip"
+
+    def final_weights(self) -> Stored | None:
+        return read_checkpoint(self.workdir.folder, self.weights_file)
+
+    def score_file(self, step: int, label: str, is_extended: bool = False) -> File[Scores]:
+        return File(self.folder, f"scores/{step}-{label}{_EXTENDED if is_extended else '.json'}")
+
+    def score_files(self, step: int | None = None) -> list[File[Scores]]:
+        names = fnmatch.filter((self.folder / "scores").children(), f"{step or '[0-9]*'}-*.json")
+        return [File(self.folder, f"scores/{name}") for name in names]
+
+    def scores(self, step: int | None = None) -> list[Scores]:
+        return [record for file in self.score_files(step) if (record := file.read())]
+
+    def extended_scores(self) -> dict[str, dict[File[Scores], Scores]]:
+        """By the extension's canonical spec."""
+        found: dict[str, dict[File[Scores], Scores]] = {}
+        for file in self.score_files():
+            if file.name.endswith(_EXTENDED) and (record := file.read()):
+                found.setdefault(str(record["canonical"]), {})[file] = record
+        return found
+
+    def stored_fits(self, extension: str, random_positions: bool) -> dict[str, Any]:
+        """What an extension was fitted to for the unit's scores, by part."""
+        scores = self.extended_scores().get(extension, {}).values()
+        return next(
+            (r["fitted"] for r in scores if r.get("random_positions") == random_positions), {}
+        )
 
     def step(self) -> int:
         """The last step that is safely stored."""
-        return (self.read("training") or {"step": 0})["step"]
+        training = self.training.read()
+        return training["step"] if training else 0
 
     def result_sizes(self) -> dict[str, int]:
         sizes = self.folder.sizes().items()
         return {name: size for name, size in sizes if name.startswith(("scores/", "training."))}
 
-    def scored_with(self, thorough: bool = False) -> EvalSettings | None:
-        """The settings last met in full, if those results are whole. `thorough` reads them all."""
-        done = self.read("done")
+    def scored_with(self, thorough: bool = False) -> list[EvalSettings]:
+        """The settings that have been met, if those results are whole. `thorough` reads them."""
+        done = self.done.read()
         if not done or not done["sizes"].items() <= self.result_sizes().items():
-            return None
-        if thorough and not all(self.read(name.removesuffix(".json")) for name in done["sizes"]):
-            return None
-        return EvalSettings(**done["eval"])
+            return []
+        if thorough and not all(File(self.folder, name).read() for name in done["sizes"]):
+            return []
+        return [EvalSettings(**met) for met in (*done.get("earlier", ()), done["eval"])]
 
     def status(self, thorough: bool = False) -> str:
         return self.status_given(self.scored_with(thorough))
 
-    def status_given(self, scored_with: EvalSettings | None) -> str:
-        request = self.read("request") if scored_with else None
-        if request and scored_with == EvalSettings(**request["eval"]):
+    def status_given(self, scored_with: list[EvalSettings]) -> str:
+        request = scored_with and (self.asked or self.last_request.read())
+        if request and EvalSettings(**request["eval"]) in scored_with:
             return "done"
-        if is_live(self.read("running")):
+        if is_live(self.running.read()):
             return "running"
-        return "failed" if self.read("failed") else "waiting"
+        return "failed" if self.failed.read() else "waiting"
 
     def outputs(self) -> list[str]:
         files = self.folder.sizes()
         return [name for kind in _OUTPUTS for name in files if name.startswith(kind)]
 
-    def retire(self, label: str) -> None:
-        """Moves all that training made to `retired/`, so that it starts afresh."""
-        archive, outputs = self.workdir / f"retired/{self.id}-{label}", self.outputs()
-        for name in ["unit.json", *outputs]:
+    def retire(self, names: list[str] | None = None) -> None:
+        """Moves some files to `retired/`. By default all that training made, to start afresh."""
+        if names is None:
+            names = self.outputs() + [f"code/{n}" for n in (self.folder / "code").children()]
+        label = digest([self.plan["code"], self.training.read(), *map(self._text, names)])
+        archive = self.workdir.folder / f"retired/{self.id}-{label}"
+        for name in [self.plan_file.name, *names]:
             if (contents := self.folder.read(name)) is not None:
                 archive.write(name, contents)
-        for name in outputs:
+        for name in names:
             self.folder.delete(name)
+
+    def _text(self, name: str) -> Any:
+        return File(self.folder, name).read() if name.endswith(".json") else name
 
 
 def visit(read: Callable[[Unit], Result], units: list[Unit]) -> Iterator[tuple[Unit, Result]]:
     """Each unit with what `read` gives for it. In a bucket, many are read at once."""
-    return zip(units, units[0].workdir.each(read, units) if units else (), strict=True)
+    return zip(units, units[0].workdir.folder.each(read, units) if units else (), strict=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class Workdir:
     folder: Folder
+
+    def __str__(self) -> str:
+        return str(self.folder)
+
+    @staticmethod
+    def exists_at(location: str | Path) -> bool:
+        folder = Folder.at(location)
+        return _MARKER in folder.children()
 
     @classmethod
     def open(cls, location: str | Path, may_be_new: bool = False) -> "Workdir":
@@ -162,18 +215,17 @@ class Workdir:
         folder.require_usable(for_writing=may_be_new)
         # Listed first: a worker that starts beside this one writes the marker before the rest.
         others = [name for name in folder.children() if name not in _HARMLESS]
-        contents = folder.read(_MARKER)
-        if contents is not None:
-            marker = decode(contents)
+        if folder.read(_MARKER) is not None:
+            marker = File[Any](folder, _MARKER).read()
             if marker is None:
                 raise UsageError(
                     f'{folder / _MARKER} is damaged. Restore it: it held {{"format": N}}, and '
                     f"this version writes {FORMAT}."
                 )
-            if not isinstance(marker, dict) or marker.get("format") != FORMAT:
+            if not isinstance(marker, dict) or marker.get("format") not in range(1, FORMAT + 1):
                 raise UsageError(
                     f"{folder} is in a format that this version cannot read ({marker}; it reads "
-                    f"format {FORMAT}). Upgrade pe_research."
+                    f"up to format {FORMAT}). Upgrade pe_research."
                 )
         elif not may_be_new:
             raise UsageError(f"{folder} holds no sweep. Give the --workdir of `pe-research sweep`.")
@@ -185,23 +237,21 @@ class Workdir:
         return cls(folder)
 
     def create(self) -> None:
-        self.folder.update(_MARKER, encode({"format": FORMAT}))
-
-    def unit(self, unit_id: str) -> Unit:
-        return Unit(self.folder, unit_id)
+        """Called before any other write, so that an older version never misreads what follows."""
+        File[Any](self.folder, _MARKER).update({"format": FORMAT})
 
     def units(self, skip_damaged: bool = False) -> list[Unit]:
         """Every unit, in the order of planning."""
         names = (self.folder / "units").children()
-        found = [self.unit(name) for name in names if not name.startswith(".")]
+        found = [Unit(self, name) for name in names if not name.startswith(".")]
         units = []
         for unit, plan in visit(lambda unit: unit.plan, found):
             if plan:
                 units.append(unit)
             elif not skip_damaged and unit.outputs():  # Its runs must not vanish from the counts.
                 raise UsageError(
-                    f"{unit.folder / 'unit.json'} is damaged. Run its sweep again to repair it, "
-                    "or remove its folder."
+                    f"{unit.plan_file} is damaged. Run its sweep again to repair it, or remove "
+                    "its folder."
                 )
         units.sort(key=lambda unit: (unit.plan["number"], unit.id))
         seen: set[str] = set()
@@ -209,3 +259,66 @@ class Workdir:
             unit.repeats.update(seen & unit.runs.keys())
             seen.update(unit.runs)
         return units
+
+    @property
+    def latest_config(self) -> File[Settings]:
+        return File(self.folder, "config.json", indent=2)
+
+    def keep_config(self, config: Settings, is_latest: bool = True) -> None:
+        File[Settings](self.folder, f"configs/{digest(config)}.json", indent=2).update(config)
+        if is_latest:
+            self.latest_config.update(config)
+
+    def configs(self) -> list[Settings]:
+        """Every one: first those that planned units, in that order, and the latest last."""
+        folder, latest = self.folder / "configs", self.latest_config.read()
+        planned = [f"{unit.plan.get('config')}.json" for unit in self.units(skip_damaged=True)]
+        stored = (
+            File[Settings](folder, n).read() for n in dict.fromkeys(planned + folder.children())
+        )
+        configs = [config for config in stored if config]
+        return [*configs, latest] if latest and configs[-1:] != [latest] else configs
+
+    @property
+    def spellings(self) -> File[dict[str, str]]:
+        """How each extension was first written, by its canonical spec."""
+        return File(self.folder, "extensions.json", indent=2)
+
+    def keep_spellings(self, spellings: dict[str, str]) -> None:
+        if spellings:
+            self.spellings.update(spellings | (self.spellings.read() or {}))
+
+    @property
+    def mirror_folder(self) -> Folder:
+        return self.folder / "wandb"
+
+    @property
+    def plugin_folder(self) -> Folder:
+        return self.folder / "plugins"
+
+    def keep_plugins(self, sources: dict[str, bytes]) -> list[str]:
+        """Copies in what `use_plugins` returned. Gives the copies' paths in the workdir."""
+        for name, source in sources.items():
+            self.plugin_folder.update(name, source)
+        return [f"plugins/{name}" for name in sources]
+
+    def read_plugins(self, names: Iterable[str]) -> dict[Path, bytes]:
+        """Each in its last place, since the later of two versions is used."""
+        sources: dict[Path, bytes] = {}
+        for name in names:
+            path, source = Path(str(self), name), self.folder.read(name)
+            if source is None:
+                raise UsageError(
+                    f"The plug-in {path} is missing. Run its sweep again to restore it."
+                )
+            sources.pop(path, None)
+            sources[path] = source
+        return sources
+
+    @staticmethod
+    def copy_of(parent: Unit) -> str:
+        """Where a workdir keeps the weights of a unit that its runs are fine-tuned from."""
+        return f"parents/{parent.id}-{digest(parent.plan['code'])}.zip"
+
+    def parent_copies(self) -> set[str]:
+        return {f"parents/{name}" for name in (self.folder / "parents").children()}

@@ -24,7 +24,7 @@ _OTHER_SETTINGS += ["train.parent"]  # Named as a setting is, so that unlike par
 _RUN_COLUMNS = [
     "run_id", "status", *_SHORT.values(), "step", "diverged_at", "error", "scored", "metric",
     "chance", *_OTHER_SETTINGS, "task.data", "parent_id", "unit", "population", "devices",
-    "versions", "revision", "code",
+    "versions", "revision", "code", "left_out",
 ]  # fmt: skip
 _CURVE_COLUMNS = [
     "run_id", "task", "model", "encoding", "extension", "seed", "learning_rate", "step", "axis",
@@ -35,21 +35,23 @@ _CURVE_COLUMNS = [
 def runs_table(units: list[Unit], thorough: bool = False) -> pd.DataFrame:
     rows = [row for _, rows in visit(lambda u: _run_rows(u, thorough), units) for row in rows]
     table = pd.DataFrame(rows, columns=_RUN_COLUMNS)
-    return table.astype({"diverged_at": "Int64", "population": "Int64"})
+    return table.astype({"diverged_at": "Int64", "population": "Int64", "left_out": "Int64"})
 
 
 def _run_rows(unit: Unit, thorough: bool) -> Iterable[dict[str, Any]]:
     scored_with = unit.scored_with(thorough)
-    training, status = unit.read("training") or {}, unit.status_given(scored_with)
-    history = training.get("history", [])
+    training, status = unit.training.read(), unit.status_given(scored_with)
+    history = training.get("history", []) if training else []
+    failure = unit.failed.read() if status == "failed" else None
     shared = {
-        "step": training.get("step", 0),
-        "error": (unit.read("failed") or {}).get("error", "") if status == "failed" else "",
-        "scored": scored_with is not None,  # Even if more has been asked for since.
+        "step": training["step"] if training else 0,
+        "error": failure["error"] if failure else "",
+        "scored": bool(scored_with),  # Even if more has been asked for since.
         "metric": unit.plan.get("metric", "accuracy"),
         "chance": unit.plan["chance"],
         # Named as a setting is, so that runs on different data are never pooled.
         "task.data": unit.plan.get("data") or None,
+        "left_out": unit.plan.get("left_out"),
         "unit": unit.id,
         "population": history[-1]["population"] if history else None,
         "devices": _in_turn(setup["devices"] for setup in history),
@@ -58,7 +60,7 @@ def _run_rows(unit: Unit, thorough: bool) -> Iterable[dict[str, Any]]:
         "code": _pairs(unit.plan["code"]),
     }
     rows = []
-    ends = training.get("diverged_at", [0] * len(unit.runs))
+    ends = training["diverged_at"] if training else [0] * len(unit.runs)
     for (run_id, run), diverged_at in zip(unit.runs.items(), ends, strict=True):
         row = shared | {_SHORT.get(key, key): value for key, value in run.settings.items()}
         row |= {"run_id": run_id, "status": status}
@@ -82,7 +84,7 @@ def curves_table(units: list[Unit], runs: pd.DataFrame) -> pd.DataFrame:
 
     points: list[dict[str, object]] = []
     values, owners, point_numbers = [], [], []
-    for unit, (records, training) in visit(lambda u: (u.scores(), u.read("training")), units):
+    for unit, (records, training) in visit(lambda u: (u.scores(), u.training.read()), units):
         if training is None:  # Then there is no telling which members had diverged.
             continue
         diverged = np.array(training["diverged_at"])
@@ -92,7 +94,12 @@ def curves_table(units: list[Unit], runs: pd.DataFrame) -> pd.DataFrame:
             shared = {name: record[name] for name in ("step", "axis", "examples", "protocol")}
             shared["extension"] = record.get("extension") or ""
             for row in record["rows"]:
-                place = {"split": row["split"], "x": row["x"], "axis2": "", "x2": None}
+                place: dict[str, Any] = {
+                    "split": row["split"],
+                    "x": row["x"],
+                    "axis2": "",
+                    "x2": None,
+                }
                 if record.get("shift") is not None:
                     place |= {"x": record["shift"], "axis2": "length", "x2": row["x"]}
                 elif "position" in row:
@@ -130,7 +137,7 @@ def _varies(column: pd.Series) -> bool:
 def training_table(units: list[Unit]) -> pd.DataFrame:
     """Loss and accuracy on the training batches, each the mean since the row before."""
     rows = []
-    for unit, training in visit(lambda unit: unit.read("training"), units):
+    for unit, training in visit(lambda unit: unit.training.read(), units):
         if training is None:
             continue
         curve, ends = training["curve"], training["diverged_at"]

@@ -87,7 +87,7 @@ class ProcessHandle(WorkerHandle):
                     return Outcome("paused")
                 if self._process is None or self._process.poll() is not None:
                     self._process = self._start(unit)
-                self._tell(unit.id)
+                self._tell(json.dumps([unit.id, unit.request]))
             for line in self._process.stdout or ():
                 event = json.loads(line)
                 if "outcome" in event:
@@ -108,8 +108,10 @@ class ProcessHandle(WorkerHandle):
 
     def _tell(self, line: str) -> None:
         if self._process and self._process.stdin:
-            with contextlib.suppress(BrokenPipeError):  # Unbuffered, so nothing is left to fail.
-                os.write(self._process.stdin.fileno(), f"{line}\n".encode())
+            # Closed at once, so that nothing is left in a buffer to fail later.
+            number = self._process.stdin.fileno()
+            with contextlib.suppress(BrokenPipeError), open(number, "w", closefd=False) as pipe:
+                print(line, file=pipe)
 
     def _start(self, unit: Unit) -> subprocess.Popen[str]:
         process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Brings one unit to its end, from wherever it stopped. Calling it again does no harm."""
+"""Trains and evaluates one unit, from wherever it stopped. Calling it again does no harm."""
 
 import dataclasses
 import threading
@@ -9,20 +9,20 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from pe_research.core.caching import digest
+from pe_research.identity.changes import stamp
 from pe_research.models import Weights
 from pe_research.runs.config import EngineSettings
-from pe_research.runs.run import TRACED_KEYS
-from pe_research.sweep.code_hash import code_hashes
-from pe_research.sweep.inheritance import starting_weights
+from pe_research.runs.extensions import with_known_extensions
 from pe_research.training.buckets import training_buckets
 from pe_research.training.devices import DeviceBudget, accelerators
 from pe_research.training.population import Population
-from pe_research.training.settings import EvalSettings, Member
+from pe_research.training.settings import EvalSettings
 from pe_research.training.step import State
 from pe_research.workdir.checkpoints import Checkpoint, Checkpoints
 from pe_research.workdir.lease import Lease, Taken
-from pe_research.workdir.store import Unit, encode
+from pe_research.workdir.members import first_state, members_of
+from pe_research.workdir.records import File, Training, encode
+from pe_research.workdir.store import Unit
 from pe_research.workers import provenance
 from pe_research.workers.scoring import Scorer
 
@@ -45,53 +45,59 @@ class Job:
     stopping: threading.Event
 
     def __post_init__(self) -> None:
-        self.request = self.unit.read("request")
+        self.request, self.runs = self.unit.request, list(self.unit.runs.values())
         self.settings = EvalSettings(**self.request["eval"])
         self.recipe = self.unit.first_run.recipe()
-        runs = self.unit.runs.values()
-        seed = [run.training_seed for run in runs]
-        rates = [[run.settings[key] for run in runs] for key in TRACED_KEYS[1:]]
-        members: Any = [np.array(seed, np.int32), *np.array(rates, np.float32)]
         engine = EngineSettings(**self.request["engine"])
-        buckets = training_buckets(self.recipe, len(runs), engine.buckets, accelerators())
-        self.population = Population(self.recipe, Member(*members), buckets, self.budget)
-        self.scorer = Scorer(self.unit, self.settings, self.budget, self._begin, self._write)
-        self.running = Checkpoints(self.unit.folder / "checkpoints")
-        self.final = Checkpoints(self.unit.folder / "weights")
+        buckets = training_buckets(self.recipe, len(self.runs), engine.buckets, accelerators())
+        self.population = Population(self.recipe, members_of(self.runs), buckets, self.budget)
+        self.scorer = self._scorer(self.settings)
         self.window = -(-self.recipe.train.steps // CURVE_POINTS)
 
     def run(self) -> None:
-        if self.unit.changed_parts(code_hashes(self.unit.first_run)):
-            raise RuntimeError("The task or the encoding was edited after this sweep began.")
-        if self.unit.first_run.data != self.unit.plan.get("data", ""):
+        unit, steps = self.unit, self.recipe.train.steps
+        if unit.first_run.data != unit.plan.get("data", ""):
             raise RuntimeError("The task's data here is not the data that these runs began with.")
         self._begin("compiling")
-        if saved := self.final.latest(self.population.shapes.weights):
+        stamp(unit, self.recipe)
+        is_whole = bool(unit.scored_with(thorough=True))
+        if saved := unit.weights.latest(self.population.shapes.weights):
             self._return_to(saved)
+        elif is_whole and not self.scorer.lacks_any():  # The scores stand without their weights.
+            return self.scorer.mark_done()
         elif self.request.get("never_train"):
             raise RuntimeError("The final weights are damaged or missing.")
-        elif done := self.unit.read("done"):
+        elif done := unit.done.read():
             # Trained again elsewhere, the model would not be quite the one that was scored.
-            self.lease.confirm()
-            self.unit.retire(digest(done))
+            self._write(
+                unit.owed, [*(unit.owed.read() or ()), *done.get("earlier", ()), done["eval"]]
+            )
+            unit.retire()
+            stamp(unit, self.recipe)
         weights = saved.arrays if saved else self._train()
-        self.scorer.score(weights, self.recipe.train.steps)
         self.lease.confirm()
-        self.running.folder.clear()
+        unit.checkpoints.folder.clear()
+        for owed in unit.owed.read() or ():
+            scorer = self._scorer(EvalSettings(**with_known_extensions(owed)))
+            scorer.score(weights, steps)
+            scorer.finish(weights)
+        unit.owed.remove()
+        self.scorer.score(weights, steps)
         self.scorer.finish(weights)
+
+    def _scorer(self, settings: EvalSettings) -> Scorer:
+        return Scorer(self.unit, settings, self.budget, self._begin, self._write)
 
     def _train(self) -> Weights:
         steps, every = self.recipe.train.steps, self.settings.every
         # Loss and accuracy, summed over each window of steps.
         sums = np.zeros((2, len(self.unit.runs), -(-steps // self.window)))
-        saved = self.running.latest({"state": self.population.shapes, "sums": sums})
+        saved = self.unit.checkpoints.latest({"state": self.population.shapes, "sums": sums})
         self._return_to(saved or Checkpoint(0, None, {}))
         if saved:
             step, state, sums = saved.step, saved.arrays["state"], np.array(saved.arrays["sums"])
         else:
-            step, state = 0, self.population.initial_state()
-            if self.unit.first_run.parent:
-                state = state._replace(weights=starting_weights(self.unit, state.weights))
+            step, state = 0, first_state(self.population, self.runs, self.unit.workdir)
 
         activity = "compiling"
         while True:
@@ -107,32 +113,33 @@ class Job:
             np.add.at(sums.T, np.arange(start, step) // self.window, np.stack(metrics).T)
             record = self._record(state, sums, start, step)
             if step == steps or state.diverged_at.all():
-                self._save(self.final, steps, state.weights, record)
+                self._save(self.unit.weights, steps, state.weights, record)
                 return state.weights
-            self._save(self.running, step, {"state": state, "sums": sums}, record)
+            self._save(self.unit.checkpoints, step, {"state": state, "sums": sums}, record)
             activity = "training"
 
     def _return_to(self, checkpoint: Checkpoint) -> None:
         """Makes the unit's results those of the checkpoint: none later, and none damaged."""
         self.lease.confirm()
-        for name, record in self.unit.score_files().items():
-            if not record or record["step"] > checkpoint.step:
-                self.unit.remove(name)
+        for file in self.unit.score_files():
+            if not (record := file.read()) or record["step"] > checkpoint.step:
+                self.unit.done.remove()  # What it says has been met may have been in this file.
+                file.remove()
         if not checkpoint.records:
-            self.unit.remove("training")
+            self.unit.training.remove()
         for name, contents in checkpoint.records.items():
             self.unit.folder.update(name, contents)
 
-    def _save(self, where: Checkpoints, step: int, arrays: Any, record: dict[str, Any]) -> None:
-        scores = self.unit.score_files().items()
-        records = {f"{name}.json": encode(contents) for name, contents in scores if contents}
+    def _save(self, where: Checkpoints, step: int, arrays: Any, record: Training) -> None:
+        scores = {file.name: file.read() for file in self.unit.score_files()}
+        records = {name: encode(contents) for name, contents in scores.items() if contents}
         self.lease.confirm()
-        where.save(Checkpoint(step, arrays, records | {"training.json": encode(record)}))
-        self._write("training", record)
+        where.save(Checkpoint(step, arrays, records | {self.unit.training.name: encode(record)}))
+        self._write(self.unit.training, record)
 
     def _record(
         self, state: State, sums: Float[np.ndarray, "2 P W"], start: int, step: int
-    ) -> dict[str, Any]:
+    ) -> Training:
         starts = np.arange(0, step, self.window)
         ends = np.minimum(starts + self.window, step)
         loss, accuracy = sums[..., : len(starts)] / (ends - starts)
@@ -143,7 +150,8 @@ class Job:
             "versions": provenance.versions(),
             "revision": provenance.revision(),
         }
-        history = (self.unit.read("training") or {}).get("history", [])
+        earlier = self.unit.training.read()
+        history = earlier["history"] if earlier else []
         if not history or not setup.items() <= history[-1].items():
             history.append({"from_step": start} | setup)
         return {
@@ -162,6 +170,6 @@ class Job:
             raise Paused if self.stopping.is_set() else Taken
         self.report(activity, 0)
 
-    def _write(self, name: str, value: Any) -> None:
+    def _write(self, file: File[Any], record: Any) -> None:
         self.lease.confirm()
-        self.unit.write(name, value)
+        file.write(record)

@@ -24,7 +24,7 @@ _FULL_DISK = [os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)]
 def run_units(units: list[Unit], workers: int, progress: Progress) -> list[Unit]:
     """Returns those that failed. Raises `Stopped` after SIGINT, SIGTERM or SIGUSR1."""
     # A unit that another worker has, or died on, goes last: it must not hold up the others.
-    claimed = {unit for unit, beat in visit(lambda unit: unit.read("running"), units) if beat}
+    claimed = {unit for unit, beat in visit(lambda unit: unit.running.read(), units) if beat}
     pool = _Pool(sorted(units, key=claimed.__contains__), progress)
     handles = [ProcessHandle(pool.stopping, number, workers) for number in range(workers)]
     pool.run([WorkerHandle(pool.stopping)] if workers == 1 else [*handles])
@@ -100,7 +100,7 @@ class _Pool:
             handle.close()
         for handle, (unit, _) in doing.items():
             with contextlib.suppress(OSError):
-                lease.release(unit, handle.pid)
+                lease.release(unit.running, handle.pid)
 
 
 @contextlib.contextmanager

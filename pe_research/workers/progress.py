@@ -17,8 +17,7 @@ _ELSEWHERE = "waiting for the worker that has it"
 
 
 def describe(unit: Unit) -> str:
-    settings = unit.first_run.settings
-    return f"{settings['task']} / {settings['encoding']} / {len(unit.runs)} runs"
+    return f"{unit} / {len(unit.runs)} runs"
 
 
 class Progress:

@@ -2,24 +2,31 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
 
 from pe_research.core.caching import digest
+from pe_research.identity.changes import stamp
 from pe_research.models import Weights
 from pe_research.runs.extensions import canonical, extended
-from pe_research.sweep.additions import met
-from pe_research.sweep.extension_records import SUFFIX, extension_code, spellings, stored_fits
 from pe_research.training.buckets import evaluation_buckets
 from pe_research.training.devices import DeviceBudget, is_out_of_memory
 from pe_research.training.evaluation import Evaluator
 from pe_research.training.fitting import extended_weights
-from pe_research.training.recipe import Recipe, Score
+from pe_research.training.recipe import InputSize, Recipe, Score
 from pe_research.training.settings import EvalSettings
-from pe_research.workdir.store import Unit
+from pe_research.workdir.records import Done, File, ScoreRow, met
+from pe_research.workdir.store import FORMAT, Unit
 
-# What the score files of an extension say of it.
-About = dict[str, Any] | None
+
+class _Gap(NamedTuple):
+    """Sizes that one curve lacks."""
+
+    evaluator: Evaluator
+    eval_mode: str
+    heading: dict[str, Any]  # Of its score files.
+    sizes: list[InputSize]
+    scored: set[tuple[str, InputSize]]  # The splits and sizes that it has.
 
 
 @dataclasses.dataclass
@@ -28,31 +35,37 @@ class Scorer:
     settings: EvalSettings
     budget: DeviceBudget
     announce: Callable[[str], None]
-    write: Callable[[str, Any], None]
+    write: Callable[[File[Any], Any], None]
 
     def __post_init__(self) -> None:
         self._recipe = self.unit.first_run.recipe()
         self._evaluator = Evaluator(self._recipe, self.settings, self.budget)
+        self._extended = extended(self._recipe, self.settings).recipes
+
+    def lacks_any(self) -> bool:
+        """Whether `score` and `finish` would need the final weights."""
+        steps = self._recipe.train.steps
+        more = (self._gaps(steps, r, canonical(text)) for text, r in self._extended.items())
+        return any(map(any, (self._gaps(steps, self._recipe), *more)))
 
     def score(self, weights: Weights, step: int) -> None:
-        """Scores the models as trained. Shifts are scored at the last step only."""
+        """Scores the models as trained."""
         self.announce("scoring")
-        self._add(self._evaluator, lambda: weights, step)
-        if step == self._recipe.train.steps:
-            self._add_shifts(self._recipe, lambda: weights, step)
+        for gap in self._gaps(step, self._recipe):
+            self._fill(gap, weights, {})
 
     def finish(self, weights: Weights) -> None:
         """Scores the extensions, and marks the unit done. One that fails costs no other score."""
-        recipes, errors = extended(self._recipe, self.settings).recipes, {}
-        if recipes:  # An extension may take the whole process down.
-            self._mark_done(lacking=recipes)
-        for text, recipe in recipes.items():
+        errors = {}
+        if self._extended:  # An extension may take the whole process down.
+            self.mark_done(lacking=self._extended)
+        for text, recipe in self._extended.items():
             try:
                 self._add_extension(text, recipe, weights)
             except Exception as error:
                 self.announce("scoring")  # It raises again if the job was only told to stop.
                 errors[text] = error
-        self._mark_done(lacking=errors, failed=list(errors))
+        self.mark_done(lacking=errors, failed=list(errors))
         for cause in errors.values():
             if isinstance(cause, MemoryError) or is_out_of_memory(cause):
                 raise cause  # As it is, for the worker to try fewer members at a time.
@@ -60,85 +73,82 @@ class Scorer:
             causes = [f"{text} raised {type(e).__name__}: {e}" for text, e in errors.items()]
             raise RuntimeError("; ".join(causes)) from next(iter(errors.values()))
 
-    def _mark_done(self, lacking: Collection[str], **more: Any) -> None:
-        specs = set(map(canonical, lacking))
-        scored = [text for text in self.settings.extensions if canonical(text) not in specs]
-        settings = vars(self.settings) | {"extensions": scored}
-        if adding := (self.unit.read("request") or {}).get("adding"):
-            added = self.unit.read("added") or {}
-            self.write("added", added | met(adding, added, settings))
-        done = {"eval": settings, "sizes": self.unit.result_sizes()}
-        self.write("done", done | {name: value for name, value in more.items() if value})
+    def mark_done(self, lacking: Collection[str] = (), failed: Collection[str] = ()) -> None:
+        unit, specs = self.unit, set(map(canonical, lacking))
+        scored = tuple(text for text in self.settings.extensions if canonical(text) not in specs)
+        settings = dataclasses.replace(self.settings, extensions=scored)
+        if adding := unit.request.get("adding"):
+            added = unit.added.read() or {}
+            self.write(unit.added, added | met(adding, added, vars(settings)))
+        done: Done = {"eval": vars(settings), "sizes": unit.result_sizes()}
+        if earlier := [vars(each) for each in unit.scored_with() if each != settings]:
+            done["earlier"] = earlier
+        self.write(unit.done, done | ({"failed": list(failed)} if failed else {}))
 
     def _add_extension(self, text: str, recipe: Recipe, trained: Weights) -> None:
-        spec, step = canonical(text), recipe.train.steps
-        name = spellings(self.unit.workdir).get(spec, text)
-        about = {"extension": name, "canonical": spec, "code": extension_code(text)}
-        weights = functools.cache(lambda: self._extended_weights(recipe, trained, about))
-        self._add(Evaluator(recipe, self.settings, self.budget), weights, step, about)
-        self._add_shifts(recipe, weights, step, about)
-
-    def _extended_weights(self, recipe: Recipe, trained: Weights, about: dict[str, Any]) -> Weights:
-        """Puts any fits in `about`. Those of earlier scores are kept, so a curve is one model's."""
-        seeds = [run.settings["seed"] for run in self.unit.runs.values()]
-        random = self.settings.random_positions
-        stored = stored_fits(self.unit, about["canonical"], random)
+        unit, spec, random = self.unit, canonical(text), self.settings.random_positions
+        if not (gaps := list(self._gaps(recipe.train.steps, recipe, spec))):
+            return
+        stamp(unit, recipe, spec)
+        seeds = [run.settings["seed"] for run in unit.runs.values()]
+        stored = unit.stored_fits(spec, random)  # Used again, so that a curve is one model's.
         weights, fits = extended_weights(
             self._recipe, recipe, trained, seeds, random, stored, announce=self.announce
         )
+        about: dict[str, Any] = {"extension": (unit.workdir.spellings.read() or {}).get(spec, text)}
         about |= {"fitted": fits, "random_positions": random} if fits else {}
-        return weights
+        for gap in gaps:
+            self._fill(gap, weights, about)
 
-    def _add_shifts(
-        self, recipe: Recipe, weights: Callable[[], Weights], step: int, about: About = None
-    ) -> None:
-        test_only = dataclasses.replace(self.settings, splits=("test",))
-        for shift in self.settings.shifts_of(recipe.task):
-            shifted = Evaluator(recipe.shifted(shift), test_only, self.budget)
-            self._add(shifted, weights, step, about, shift)
+    def _gaps(self, step: int, recipe: Recipe, extension: str | None = None) -> Iterator[_Gap]:
+        """Shifted tests are made at the last step only, and on the test split only."""
+        plain = Evaluator(recipe, self.settings, self.budget) if extension else self._evaluator
+        evaluators: dict[float | None, Evaluator] = {None: plain}
+        for value in self.settings.shifts_of(recipe.task) if step == recipe.train.steps else ():
+            test_only = dataclasses.replace(self.settings, splits=("test",))
+            evaluators[value] = Evaluator(recipe.shifted(value), test_only, self.budget)
+        stored = self.unit.scores(step)
+        for shift, evaluator in evaluators.items():
+            tested, settings = evaluator.recipe, evaluator.settings
+            for eval_mode, sizes in tested.tests(settings).items():
+                heading = {
+                    "step": step,
+                    "protocol": tested.protocol(eval_mode, settings),
+                    "examples": tested.examples(eval_mode, settings),
+                    "axis": tested.axis if shift is None else tested.task.shift_axis,
+                    "shift": shift,
+                    "canonical": extension,
+                }
+                scored = {
+                    (row["split"], row["x"])
+                    for record in stored
+                    if all(record.get(name) == value for name, value in heading.items())
+                    for row in record["rows"]
+                }
+                if missing := [n for n in sizes if {(s, n) for s in settings.splits} - scored]:
+                    yield _Gap(evaluator, eval_mode, heading, missing, scored)
 
-    def _add(
-        self,
-        evaluator: Evaluator,
-        weights: Callable[[], Weights],
-        step: int,
-        about: About = None,
-        shift: float | None = None,
-    ) -> None:
-        """`weights` is called only if a score is missing."""
-        recipe, settings = evaluator.recipe, evaluator.settings
+    def _fill(self, gap: _Gap, weights: Weights, about: dict[str, Any]) -> None:
+        recipe, settings = gap.evaluator.recipe, gap.evaluator.settings
         passes = len(self.unit.runs) * settings.examples * len(settings.splits)
-        for eval_mode, sizes in recipe.tests(settings).items():
-            heading = {
-                "step": step,
-                "protocol": recipe.protocol(eval_mode, settings),
-                "examples": recipe.examples(eval_mode, settings),
-                "axis": recipe.axis if shift is None else recipe.task.shift_axis,
-                "shift": shift,
-                "canonical": about and about["canonical"],
-            }
-            scored = {
-                (row["split"], row["x"])
-                for record in self.unit.scores(step)
-                if all(record.get(name) == value for name, value in heading.items())
-                for row in record["rows"]
-            }
-            missing = [n for n in sizes if any((s, n) not in scored for s in settings.splits)]
-            # Longest first: if that is interrupted, the lengths left fall into the same buckets.
-            for bucket in reversed(evaluation_buckets(recipe, missing, passes)):
-                scores = evaluator.score(
-                    weights(),
-                    bucket,
-                    lambda n: self.announce(f"scoring {recipe.axis} {n}"),
-                    eval_mode,
-                )
-                rows = [_row(score) for score in scores if score[:2] not in scored]
-                name = digest([heading, [(row["split"], row["x"]) for row in rows]])
-                file = f"scores/{step}-{name}{SUFFIX if about else ''}"
-                self.write(file, heading | (about or {}) | {"rows": rows})
+        report = functools.partial(self._announce_size, recipe.axis)
+        # Longest first: if that is interrupted, the lengths left fall into the same buckets.
+        for bucket in reversed(evaluation_buckets(recipe, gap.sizes, passes)):
+            scores = gap.evaluator.score(weights, bucket, report, gap.eval_mode)
+            rows = [_row(score) for score in scores if score[:2] not in gap.scored]
+            label = digest([gap.heading, [(row["split"], row["x"]) for row in rows]])
+            file = self.unit.score_file(gap.heading["step"], label, is_extended=bool(about))
+            self.write(file, {"format": FORMAT} | gap.heading | about | {"rows": rows})
+
+    def _announce_size(self, axis: str, size: InputSize) -> None:
+        self.announce(f"scoring {axis} {size}")
 
 
-def _row(score: Score) -> dict[str, Any]:
-    row = {"split": score.split, "x": score.size}
-    row |= {"position": score.position} if score.position else {}
-    return row | {"metrics": {name: values.tolist() for name, values in score.metrics.items()}}
+def _row(score: Score) -> ScoreRow:
+    metrics = {name: values.tolist() for name, values in score.metrics.items()}
+    row: ScoreRow = {"split": score.split, "x": score.size, "metrics": metrics}
+    if score.position:
+        row["position"] = score.position
+    if score.counts:
+        row["counts"] = {name: values.tolist() for name, values in score.counts.items()}
+    return row

@@ -1,4 +1,4 @@
-"""A worker takes units one after another. As a process, it reads their ids from standard input."""
+"""A worker takes units one after another. As a process, it is handed them on standard input."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 import jax
 import psutil
 
-from pe_research.runs.plugins import use_stored_plugins
+from pe_research.runs.plugins import use_plugins
 from pe_research.training.devices import USABLE_SHARE, DeviceBudget, accelerators, is_out_of_memory
 from pe_research.workdir.lease import Lease, Taken
 from pe_research.workdir.store import Unit, Workdir
@@ -34,17 +34,17 @@ class Outcome(NamedTuple):
 def work_on(unit: Unit, workers: int, report: Report, stopping: threading.Event) -> Outcome:
     """Runs the unit's job, unless another worker has it. If that fails, the unit records why."""
     try:
-        with Lease(unit) as lease, _collecting_seldom():
+        with unit.lease() as lease, _collecting_seldom():
             if lease.crashes >= _MOST_CRASHES:
                 raise RuntimeError(
                     f"{lease.crashes} workers in a row died on this unit without saving anything. "
                     "See their logs; if they were preempted, lower train.checkpoint_every."
                 )
             if unit.status(thorough=True) != "done":
-                unit.remove("failed")
+                unit.failed.remove()
                 use_compile_cache()
                 # The workdir's copies, which no edit can change while the sweep runs.
-                use_stored_plugins(unit.workdir, unit.read("request")["plugins"])
+                use_plugins((), unit.workdir.read_plugins(unit.request["plugins"]))
                 _run_within_memory(unit, lease, workers, report, stopping)
                 jax.clear_caches()  # Programs are rarely shared, and hundreds would fill memory.
         return Outcome("done")
@@ -69,7 +69,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 def fail(unit: Unit, error: str, details: str = "") -> Outcome:
     with contextlib.suppress(OSError):  # The disk may be full.
-        unit.write("failed", {"error": error, "traceback": details})
+        unit.failed.write({"error": error, "traceback": details})
     return Outcome("failed", error)
 
 
@@ -77,23 +77,23 @@ def _run_within_memory(
     unit: Unit, lease: Lease, workers: int, report: Report, stopping: threading.Event
 ) -> None:
     """Halves the members that are taken at a time until they fit."""
-    asked = unit.read("request")["engine"]["memory_gb"]
+    asked = unit.request["engine"]["memory_gb"]
     budget = local_budget(workers, asked)
     # A split holds for later launches too, so that they repeat, but only on a machine like this.
     machine = [jax.local_device_count(), jax.local_devices()[0].device_kind, budget.memory, workers]
-    split = unit.read("split")
+    split = unit.split.read()
     members = split["members"] if split and split["machine"] == machine else len(unit.runs)
     too_large = lease.follows_memory_kill
     while True:
         if too_large:
             if members == 1:
-                unit.remove("split")  # The cause may be another program, and pass.
+                unit.split.remove()  # The cause may be another program, and pass.
                 raise MemoryError(
                     "Even one run at a time is too large. Lower train.batch_size, eval.batch_size "
                     "or the lengths, or use fewer workers or a larger machine."
                 )
             members = -(-members // 2)
-            unit.write("split", {"machine": machine, "members": members})
+            unit.split.write({"machine": machine, "members": members})
             print(f"Unit {unit.id} ran out of memory. Trying {members} at a time.", file=sys.stderr)
         budget = dataclasses.replace(budget, members=members)
         try:
@@ -135,10 +135,10 @@ def _device_memory(workers: int, cores: int) -> float:
 
 
 def serve(location: str, workers: str) -> None:
-    """Answers each id with lines of JSON: its progress, and then its outcome. `stop` pauses it."""
+    """Answers each unit and request with lines of JSON: progress, then outcome. `stop` pauses."""
     events = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # What a method prints must not be taken for an event.
-    ids: queue.Queue[str] = queue.Queue()
+    orders: queue.Queue[str] = queue.Queue()
     stopping = threading.Event()
 
     def listen() -> None:
@@ -146,7 +146,7 @@ def serve(location: str, workers: str) -> None:
             if line.strip() == "stop":
                 stopping.set()
             else:
-                ids.put(line.strip())
+                orders.put(line)
         os._exit(0)  # The sweep is over, or was killed. No worker outlives it.
 
     def report(activity: str, steps: int) -> None:
@@ -155,5 +155,6 @@ def serve(location: str, workers: str) -> None:
     threading.Thread(target=listen, daemon=True).start()
     workdir = Workdir.open(location)
     while True:
-        outcome = work_on(workdir.unit(ids.get()), int(workers), report, stopping)
+        unit_id, request = json.loads(orders.get())
+        outcome = work_on(Unit(workdir, unit_id, asked=request), int(workers), report, stopping)
         print(json.dumps({"outcome": outcome}), file=events)

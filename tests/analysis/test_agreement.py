@@ -245,7 +245,7 @@ def test_false_alarms_are_rare_and_a_fallen_curve_is_found():
 def test_the_command(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(analysis, "render_report", lambda *_: {})
     workdir, path = tmp_path / "out", tmp_path / "recorded.csv"
-    shutil.copytree(ROOT / "tests/formats/1/workdir", workdir)
+    shutil.copytree(ROOT / "tests/formats/1/sequences/workdir", workdir)
     command = ["report", "--workdir", str(workdir), "--against", str(path)]
     recorded = pd.read_csv(ROOT / "tests/formats/1/curves.csv").round({"value": 4})
     assert main(command) == 2

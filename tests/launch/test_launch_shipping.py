@@ -7,6 +7,7 @@ import zipfile
 
 import pytest
 import shipping
+from editing import edit
 from launching import ENCODING, awkward_sweep, probe_fork, write
 
 from pe_research.errors import UsageError
@@ -65,8 +66,8 @@ def test_mistakes_are_found_here(fork, flag, message):
 
 
 def test_changed_code_is_refused_before_any_machine_is_paid_for(fork, tmp_path, monkeypatch):
-    shutil.copytree(shipping.LAUNCH.parent / "tests/formats/1/workdir", tmp_path / "w")
-    monkeypatch.setattr("pe_research.sweep.code_hash._module_hash", lambda module: "edited")
+    shutil.copytree(shipping.LAUNCH.parent / "tests/formats/1/sequences/workdir", tmp_path / "w")
+    edit(monkeypatch, "model")
     arguments = ["--config=w/config.json", "--workdir=w"]
     with pytest.raises(UsageError, match="--keep-changed"):
         shipping.prepare(arguments)
@@ -90,5 +91,5 @@ def test_a_fork_that_cannot_be_shipped_is_refused(fork, monkeypatch):
 def test_the_verdict_is_a_failure_until_the_workdir_has_every_run(fork, tmp_path, capsys):
     shipment = shipping.prepare(["--config=quickstart", "--workdir=w"])
     assert shipment.verdict() == 1 and "every machine shares" in capsys.readouterr().err
-    shutil.copytree(shipping.LAUNCH.parent / "tests/formats/1/workdir", tmp_path / "w")
+    shutil.copytree(shipping.LAUNCH.parent / "tests/formats/1/sequences/workdir", tmp_path / "w")
     assert shipment.verdict() == 1 and "0 of 12 runs" in capsys.readouterr().err

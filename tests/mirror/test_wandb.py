@@ -60,7 +60,7 @@ def test_points_come_once_and_never_go_stale(mode, unit, workdir, server):
         (run,) = offline_runs(workdir) or [r for r in server.runs.values() if r.group == "study"]
         return run
 
-    unit.remove("done")
+    unit.done.remove()
     shutil.rmtree(workdir / "units" / unit.id / "scores")
     train(unit, 14)  # In the middle of a window.
     first = current()
@@ -144,7 +144,7 @@ def test_a_run_that_two_units_hold_is_sent_by_one(unit):
 
 
 def test_an_unreadable_unit_keeps_no_other_back(unit, workdir, server):
-    unit.write("training", {"step": 400})
+    unit.training.write({"step": 400})
     units = Workdir.open(workdir).units()
     problem, fine = sender._events(Sender(WandbSettings(mode="online"), True), units)
     assert str(unit.folder) in problem and not fine

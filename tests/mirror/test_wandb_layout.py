@@ -73,10 +73,10 @@ def test_an_offline_run_matches_the_tables_and_pools_only_seeds(unit, workdir):
     ("trained", "larger", "other"), [(8, 16, "16x32"), ("8x16", "16x32", 16), (8, 16, "32x8")]
 )
 def test_ways_of_growing_and_proportions_share_no_chart(unit, workdir, trained, larger, other):
-    plan = unit.read("unit")
+    plan = unit.plan_file.read()
     for member in plan["runs"]:
         member["settings"] |= {"model.kind": "vit", "train.resolution": trained}
-    unit.write("unit", plan | {"data": "f00d"})
+    unit.plan_file.write(plan | {"data": "f00d"})
     unit = Workdir.open(workdir).unit(unit.id)
     shutil.rmtree(workdir / "units" / unit.id / "scores")
     for growth, step in itertools.product(("resize", "canvas"), (200, 400)):
@@ -108,14 +108,14 @@ def test_ways_of_growing_and_proportions_share_no_chart(unit, workdir, trained, 
 def test_one_seed_without_a_number_is_not_passed_over(unit):
     (record,) = unit.scores()
     record["rows"][1]["metrics"]["loss"][3] = float("nan")
-    unit.write("scores/400-0", record)
+    unit.score_file(400, "0").write(record)
     (row,) = [row for row in snapshot(unit).rows.values() if (row.axis, row.x) == ("length", 8)]
     assert np.isnan(row.values["test/loss_mean/lr=25e-5,examples=16"])
     assert np.isfinite(row.values["test/loss_mean/lr=1e-3,examples=16"])
 
 
 def test_a_unit_whose_seeds_all_diverged_is_counted(unit):
-    unit.write("training", unit.read("training") | {"diverged_at": [1] * 7})
+    unit.training.write(unit.training.read() | {"diverged_at": [1] * 7})
     seen = snapshot(unit)
     assert not seen.rows and seen.summary["diverged"] == 7
 
@@ -129,16 +129,16 @@ def test_6000_models_stay_within_the_limits(unit, workdir):
     shutil.rmtree(workdir / "units" / unit.id / "scores")
     for members in (groups[0], groups[-1]):
         runs = [{"id": run.id, "settings": run.settings} for run in members]
-        unit.write("unit", unit.read("unit") | {"runs": runs})
+        unit.plan_file.write(unit.plan_file.read() | {"runs": runs})
         unit, values = Workdir.open(workdir).unit(unit.id), np.random.default_rng(0).random(30)
         curve = dict.fromkeys(["loss", "accuracy"], np.outer(values, np.ones(100)).tolist())
         curve["step"] = list(range(10**4, 10**6 + 1, 10**4))
-        unit.write("training", {"step": 10**6, "diverged_at": [0] * 30, "curve": curve})
+        unit.training.write({"step": 10**6, "diverged_at": [0] * 30, "curve": curve})
         metrics = dict.fromkeys(["accuracy", "exact_match", "loss"], values.tolist())
         splits, lengths = sweep.evaluation.splits, sweep.evaluation.lengths
         rows = [{"split": s, "x": n, "metrics": metrics} for s in splits for n in lengths]
         heading = {"step": 10**6, "protocol": "blanks dropout", "axis": "length", "examples": 512}
-        unit.write("scores/1000000-0", heading | {"rows": rows})
+        unit.score_file(1000000, "0").write(heading | {"rows": rows})
         finish(unit)
         seen = snapshot(unit)
         names.append({name for row in seen.rows.values() for name in row.values} | {*seen.summary})
@@ -178,15 +178,15 @@ def test_extensions_come_later_under_names_of_their_own(unit, workdir):
 
 
 def test_an_extension_that_failed_keeps_no_score_back(unit):
-    request = unit.read("request")
-    unit.write("request", request | {"eval": request["eval"] | {"extensions": ["e"]}})
+    request = unit.last_request.read()
+    unit.last_request.write(request | {"eval": request["eval"] | {"extensions": ["e"]}})
     assert not points(snapshot(unit), ACCURACY)
-    unit.write("failed", {"error": "e raised"})
+    unit.failed.write({"error": "e raised"})
     assert len(points(snapshot(unit), ACCURACY)) == 2
 
 
 def test_protocols_and_positions_of_text_share_no_chart(unit, workdir):
-    unit.write("unit", unit.read("unit") | {"metric": "bits_per_byte"})
+    unit.plan_file.write(unit.plan_file.read() | {"metric": "bits_per_byte"})
     unit = Workdir.open(workdir).unit(unit.id)
     shutil.rmtree(workdir / "units" / unit.id / "scores")
     whole = {(4, 0): 2.0, (8, 0): 3.0, (4, 4): 4.0, (8, 4): 5.0, (8, 8): 6.0}
@@ -198,7 +198,7 @@ def test_protocols_and_positions_of_text_share_no_chart(unit, workdir):
             for (length, position), value in values.items()
         ]
         heading = {"step": step, "protocol": protocol, "axis": "length", "examples": 64}
-        unit.write(f"scores/{step}-{len(unit.scores())}", heading | {"rows": rows})
+        unit.score_file(step, str(len(unit.scores()))).write(heading | {"rows": rows})
     finish(unit)
     seen, name = snapshot(unit), "test_{}/bits_per_byte_mean/lr=1e-3,{}span=64".format
     assert points(seen, name("non_overlapping", "")) == [("length", 4, 2.0), ("length", 8, 3.0)]

@@ -106,7 +106,7 @@ def test_a_stalled_client_is_killed_and_reported(path, fault, workdir, server, m
 def test_a_mirror_follows_its_own_units_and_outlasts_an_outage(unit, workdir, server, monkeypatch):
     monkeypatch.setattr(supervisor, "POLL_SECONDS", 0.05)
     monkeypatch.setattr(supervisor, "RETRY_SECONDS", 0.05)
-    unit.remove("done")
+    unit.done.remove()
     shutil.rmtree(workdir / "units" / unit.id / "scores")
     train(unit, 100)
     server.faults["file_stream"] = 403

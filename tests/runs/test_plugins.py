@@ -11,6 +11,7 @@ from pe_research.errors import UsageError
 from pe_research.sweep import catalogue, report, run_sweep
 
 METHOD, TASK = blocks("docs/tutorial.md", "python")
+pytestmark = pytest.mark.usefixtures("no_figures")
 CONFIG = TINY | {"task": "largest", "encoding": "randomized+log_bias", "sweep": {}}
 
 
@@ -27,7 +28,7 @@ def test_a_sweep_keeps_its_plug_ins_and_notices_edits(tmp_path):
     method.write_text(METHOD + "# A comment.\n")
     assert loss() == first
     method.write_text(METHOD.replace("log1p", "sqrt"))
-    with pytest.raises(UsageError, match="log_bias has changed"):
+    with pytest.raises(UsageError, match=r"the model of largest / randomized\+log_bias"):
         loss()
     assert loss(changed_code="retrain") != first
 

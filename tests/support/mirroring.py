@@ -13,7 +13,7 @@ from wandb_stand_in import Server, read_offline
 
 from pe_research.mirror.sender import Sender
 from pe_research.runs.config import WandbSettings
-from pe_research.workdir.store import Workdir
+from pe_research.workdir.store import Unit, Workdir
 
 KEY = "5ec2e7" * 6 + "abcd"
 LOSS, ACCURACY = "train/loss_mean/lr=1e-3", "test/accuracy_mean/lr=1e-3,examples=16"
@@ -39,19 +39,21 @@ def server(tmp_path, monkeypatch):
 @pytest.fixture
 def workdir(tmp_path):
     """A finished unit of two seeds, and a unit that has stopped at a checkpoint."""
-    return shutil.copytree(Path(__file__).parents[1] / "formats/1/workdir", tmp_path / "study")
+    return shutil.copytree(
+        Path(__file__).parents[1] / "formats/1/sequences/workdir", tmp_path / "study"
+    )
 
 
 @pytest.fixture
 def unit(workdir):
     """Three seeds at each of two rates, and one with weight decay. Seeds 1 and 2 of one diverge."""
-    unit = Workdir.open(workdir).unit("fe76eb0ac43773b4")
-    plan = unit.read("unit")
+    unit = Unit(Workdir.open(workdir), "fe76eb0ac43773b4")
+    plan = unit.plan_file.read()
     members = [{"seed": s, "train.learning_rate": r} for r in (1e-3, 2.5e-4) for s in range(3)]
     members.append({"train.weight_decay": 0.1})
     shared = plan["runs"][0]["settings"] | {"train.steps": 400}
     runs = [{"id": f"run{n}", "settings": shared | member} for n, member in enumerate(members)]
-    unit.write("unit", plan | {"runs": runs})
+    unit.plan_file.write(plan | {"runs": runs})
     shutil.rmtree(workdir / "units" / unit.id / "scores")
     train(unit, 400)
     score(unit, [4, 8])
@@ -60,7 +62,7 @@ def unit(workdir):
 
 
 def finish(unit):
-    unit.write("done", {"eval": unit.read("request")["eval"], "sizes": unit.result_sizes()})
+    unit.done.write({"eval": unit.last_request.read()["eval"], "sizes": unit.result_sizes()})
 
 
 def train(unit, step, code=0):
@@ -69,7 +71,7 @@ def train(unit, step, code=0):
     loss = np.sin(np.arange(1, 8)[:, None] * ends + code) + 1
     curve = {"step": ends.tolist(), "loss": loss.tolist(), "accuracy": (loss / 2).tolist()}
     diverged_at = [at if at <= step else 0 for at in (0, 18, 40, 0, 0, 0, 0)]
-    unit.write("training", {"step": step, "diverged_at": diverged_at, "curve": curve})
+    unit.training.write({"step": step, "diverged_at": diverged_at, "curve": curve})
 
 
 def score(unit, lengths, **heading):
@@ -83,8 +85,9 @@ def score(unit, lengths, **heading):
         }
         for n in lengths
     ]
-    name = f"scores/{heading['step']}-{len(unit.scores())}"
-    unit.write(name, heading | {"examples": 16, "rows": rows})
+    unit.score_file(heading["step"], str(len(unit.scores()))).write(
+        heading | {"examples": 16, "rows": rows}
+    )
 
 
 def send(unit, mode, trust_receipts=True):

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from editing import edit, files
 
 from pe_research.cli import main
 from pe_research.cli.arguments import parse
@@ -38,29 +39,21 @@ class Sharper(Extension):
 """
 
 
-@pytest.fixture(autouse=True)
-def _no_figures(monkeypatch):
-    monkeypatch.setattr("pe_research.analysis.render_report", lambda *_: {"report.html": b"new"})
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
+def finished(tmp_path_factory, no_figures):
     """Filled by two configs, of which that with rope is the later."""
     folder = tmp_path_factory.mktemp("finished")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pe_research.analysis.render_report", lambda *_: {})
-        run_sweep(CONFIG, folder, ALIBI, workers=1)
-        run_sweep(CONFIG, folder, workers=1)
+    run_sweep(CONFIG, folder, ALIBI, workers=1)
+    run_sweep(CONFIG, folder, workers=1)
     return folder
 
 
 @pytest.fixture
 def workdir(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "workdir")
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def lines(folder):
@@ -88,6 +81,7 @@ def plugin(folder, expression):
 
 def test_curves_are_added_beside_the_old_ones_and_accumulate(workdir, trained, capsys):
     before = lines(workdir)
+    (workdir / "report.html").unlink()
     command = ["evaluate", "--workdir", str(workdir), "--workers", "1"]
     assert main([*command, "--extend", "yarn(factor=3)", "--lengths", "4,8"]) == 0
     assert "is skipped for the runs of alibi. It extends rope" in capsys.readouterr().err
@@ -200,9 +194,10 @@ def test_weights_that_vanish_meanwhile_are_not_trained_again(workdir, trained, m
     assert lines(workdir) == before and not trained
 
 
-def test_an_edited_encoding_is_scored_only_if_asked(workdir):
-    edit_plan(unit_of(workdir, "rope"), code={"rope": "older"})
-    with pytest.raises(UsageError, match=r"code of rope has changed.*--keep-changed"):
+def test_an_edited_model_is_scored_only_if_asked(workdir, monkeypatch):
+    shutil.rmtree(unit_of(workdir, "alibi"))
+    edit(monkeypatch, "model")
+    with pytest.raises(UsageError, match=r"the model of reverse_string / rope\. .*--keep-changed"):
         evaluate(workdir, "ntk")
     (unit_of(workdir, "rope") / "done.json").unlink()  # So that a worker must accept it too.
     assert set(evaluate(workdir, workers=1, keep_changed=True).runs.status) == {"done"}
@@ -214,7 +209,7 @@ def test_an_edited_extension_leaves_no_old_scores(workdir, tmp_path, capsys):
     first = evaluate(workdir, name, plugins=plugin(tmp_path, "9 * logits"), workers=1)
     assert losses(evaluate(workdir, workers=1), name) == losses(first, name)
     second = evaluate(workdir, plugins=plugin(tmp_path, "1 * logits"), workers=1)
-    assert f"code of {name} has changed" in capsys.readouterr().err
+    assert f"behaviour of {name} has changed" in capsys.readouterr().err
     assert losses(second, name) == pytest.approx(losses(second, ""), rel=1e-5)
     assert losses(second, name) != pytest.approx(losses(first, name), rel=1e-5)
     assert len(list(workdir.glob("retired/*/scores/*.json"))) == 1

@@ -1,7 +1,6 @@
 """A sweep that starts from another's weights, and a trained run in the user's hands."""
 
 import dataclasses
-import json
 import runpy
 import shutil
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from editing import edit, files
 from manual import blocks
 from test_text_sets import SENTENCEPIECE, saved
 from tiny import TINY, VIT, members_of, recipe_of
@@ -23,7 +23,7 @@ from pe_research.models import ModelSettings
 from pe_research.runs.extensions import extended
 from pe_research.sweep import evaluate, load, plan, report, run_sweep
 from pe_research.sweep.expansion import expand
-from pe_research.sweep.inheritance import inheritance_notes, starting_weights
+from pe_research.sweep.inheritance import inheritance_notes
 from pe_research.sweep.notes import notes_on_extensions
 from pe_research.sweep.planning import record_units
 from pe_research.tasks import parse_task
@@ -34,9 +34,11 @@ from pe_research.training.settings import TrainSettings
 from pe_research.training.step import initial_state, train_step
 from pe_research.training.step_options import StepOptions
 from pe_research.workdir.checkpoints import by_name
+from pe_research.workdir.members import inherited
 from pe_research.workdir.store import Workdir
 
 slow = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("no_figures")
 CORPUS = "".join(f"In the year {n * n % 97}, {n} came. And {n % 7} left.\n" for n in range(2000))
 TUNING = {
     "encoding": "rope+yarn(factor=2)+psc",
@@ -62,8 +64,8 @@ class Family:
 
 
 @pytest.fixture(scope="module")
-def family(tmp_path_factory):
-    """`base` has two good rates and one that diverges."""
+def family(tmp_path_factory, no_figures):
+    """`base` has two good learning rates and one that diverges."""
     root = tmp_path_factory.mktemp("family")
     (root / "corpus.txt").write_text(CORPUS)
     config = {
@@ -75,9 +77,7 @@ def family(tmp_path_factory):
         "sweep": {"seed": [0, 1], "train": {"learning_rate": [0.01, 0.02, 1e30]}},
     }
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pe_research.analysis.render_report", lambda *_: {})
-        assert not run_sweep(config, root / "base", workers=1).failed
+    assert not run_sweep(config, root / "base", workers=1).failed
     return Family(root, config)
 
 
@@ -94,18 +94,8 @@ def tuned(family):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Population, "train", copying)
-        patch.setattr("pe_research.analysis.render_report", lambda *_: {})
         assert not run_sweep(family.config, workdir, family.tuning(), workers=1).failed
     return workdir
-
-
-@pytest.fixture(autouse=True)
-def _no_figures(monkeypatch):
-    monkeypatch.setattr("pe_research.analysis.render_report", lambda *_: {})
-
-
-def files(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @slow
@@ -151,7 +141,7 @@ def test_a_planned_run_starts_from_the_workdirs_own_copy(family, tmp_path):
     assert [run.id for run in sweep.runs] == [run.id for run in family.runs()]
     (unit,), _ = record_units(sweep, store, "refuse", {})
     shutil.rmtree(moved)
-    weights = starting_weights(unit, {"embedding": np.zeros((2, 258, 8), np.float32)})
+    weights = inherited({"embedding": np.zeros((2, 258, 8))}, [*unit.runs.values()], store)
     parent = load(family.root / "base", sweep.runs[1].parent.id)
     np.testing.assert_array_equal(weights["embedding"][1], parent.weights["embedding"])
 
@@ -189,12 +179,6 @@ def test_the_parents_training_text_is_not_silently_held_out(family, monkeypatch)
         assert any("may have been trained on" in note for note in notes) == warned
 
 
-def edit_code(workdir, part):
-    """As if the workdir's one unit had been trained with another version of `part`."""
-    (unit,) = Workdir.open(workdir).units()
-    unit.write_plan(unit.plan | {"code": unit.plan["code"] | {part: "other"}})
-
-
 def test_seeds_from_before_and_after_a_parent_was_retrained_do_not_pool(family, tmp_path):
     base, out = shutil.copytree(family.root / "base", tmp_path / "base"), tmp_path / "out"
 
@@ -205,7 +189,8 @@ def test_seeds_from_before_and_after_a_parent_was_retrained_do_not_pool(family, 
 
     (first,) = planned([0])
     first.folder.write("weights/begun", b"")
-    edit_code(base, "learned")
+    (parents,) = Workdir.open(base).units()
+    parents.write_plan(parents.plan | {"code": {"source": "other"}})
     old, new = (unit.first_run.parent for unit in planned([0, 1]))
     assert old.kin == family.runs()[1].parent.kin != new.kin
 
@@ -222,14 +207,26 @@ def test_an_added_extension_takes_the_fine_tuned_length_or_says_so(family, encod
     assert ["L = 8" in note for note in notes] == [True] * (length == 8)
 
 
-def test_a_unit_that_is_trained_again_records_its_vocabulary_anew(family, tmp_path):
+def test_a_unit_that_is_trained_again_records_its_vocabulary_anew(family, tmp_path, monkeypatch):
     base = shutil.copytree(family.root / "base", tmp_path / "base")
-    edit_code(base, "rope")
+    edit(monkeypatch, "model")
     (unit,) = Workdir.open(base).units()
     pretraining = unit.plan["legacy"]
     unit.write_plan(unit.plan | {"legacy": pretraining | {"vocabulary": "older"}})
     record_units(expand(family.config, {}), Workdir.open(base), "retrain", {})
     assert pretraining and Workdir.open(base).units()[0].plan["legacy"] == pretraining
+
+
+@slow
+def test_a_run_is_not_trained_again_from_a_parent_of_other_code(
+    family, tuned, tmp_path, monkeypatch
+):
+    workdir = shutil.copytree(tuned, tmp_path / "out")
+    edit(monkeypatch, "model")
+    with pytest.raises(UsageError, match="was trained before the code changed, in the model"):
+        run_sweep(family.config, workdir, family.tuning(), changed_code="retrain")
+    assert not (workdir / "retired").exists()
+    assert not run_sweep(family.config, workdir, family.tuning(), changed_code="keep").failed
 
 
 def test_plan_counts_fine_tuned_runs(family):
@@ -261,21 +258,23 @@ def test_a_mistake_is_refused_before_anything_is_written(family, tmp_path, chang
 
 
 @pytest.mark.parametrize("fault", ["unfinished", "damaged", "edited"])
-def test_a_faulty_run_is_neither_tuned_nor_loaded_nor_touched(family, tmp_path, fault):
+def test_a_faulty_run_is_neither_tuned_nor_loaded_nor_touched(family, tmp_path, monkeypatch, fault):
     base = shutil.copytree(family.root / "base", tmp_path / "base")
-    (weights,), (record,) = base.glob("units/*/weights/*"), base.glob("units/*/unit.json")
+    (weights,), parent_id = base.glob("units/*/weights/*"), family.runs()[0].parent.id
     if fault == "unfinished":
         weights.unlink()
     elif fault == "damaged":
         weights.write_bytes(weights.read_bytes()[:999])
     else:
-        unit = json.loads(record.read_text())
-        record.write_text(json.dumps(unit | {"code": unit["code"] | {"rope": "older"}}))
-    before, message = files(base), "code of rope" if fault == "edited" else "has not finished"
+        edit(monkeypatch, "model")
+    before, message = (
+        files(base),
+        "changed.* the model" if fault == "edited" else "has not finished",
+    )
     with pytest.raises(UsageError, match=message):
         family.runs({"train.start_from": base})
     with pytest.raises(UsageError, match=message):
-        load(base, family.runs()[0].parent.id)
+        load(base, parent_id)
     assert files(base) == before
 
 

@@ -1,6 +1,5 @@
 """Whole sweeps: their files, going on with them, and their failures."""
 
-import ast
 import json
 import shutil
 
@@ -9,11 +8,9 @@ import pytest
 from tiny import TINY, run_command
 
 from pe_research.cli import main
-from pe_research.core.spec import SOURCES
 from pe_research.errors import UsageError
 from pe_research.runs.config import DEFAULTS
-from pe_research.sweep import code_hash, report, run_sweep, status
-from pe_research.sweep.code_hash import skeleton
+from pe_research.sweep import report, run_sweep, status
 from pe_research.sweep.expansion import expand
 from pe_research.training.population import Population
 from pe_research.workdir.tables import csv_chunks
@@ -118,30 +115,6 @@ def test_more_lengths_train_nothing_and_more_seeds_only_themselves(workdir, trai
     assert len(list(workdir.glob("configs/*.json"))) == 3
 
 
-def test_edited_code_is_refused_until_the_user_chooses(workdir, trained, monkeypatch):
-    before = (workdir / "curves.csv").read_bytes()
-    original_hash = code_hash._module_hash
-    monkeypatch.setattr(
-        code_hash, "_module_hash", lambda m: "1" if "sinus" in m else original_hash(m)
-    )
-    for seeds in ([0, 1], [5]):  # New seeds would be pooled with the old.
-        with pytest.raises(UsageError, match=r"sinusoidal has.*--keep-changed.*--retrain-changed"):
-            run_sweep(CONFIG, workdir, {"sweep.seed": seeds})
-    run_sweep(CONFIG, workdir, changed_code="keep")
-    run_sweep(CONFIG, workdir)
-    assert not trained
-
-    run_sweep(CONFIG, workdir, changed_code="retrain")
-    assert trained[0][1] == 0 and len(list(workdir.glob("retired/*/weights"))) == 1
-    assert (workdir / "curves.csv").read_bytes() == before
-
-
-def test_an_edit_that_this_process_has_not_imported_is_refused(workdir, monkeypatch):
-    monkeypatch.setitem(SOURCES, "pe_research.encodings.sequence.rope", b"")
-    with pytest.raises(UsageError, match=r"rope\.py has changed.*Restart"):
-        run_sweep(CONFIG, workdir)
-
-
 def test_a_changed_default_is_not_handed_the_old_runs(workdir, monkeypatch):
     monkeypatch.setitem(DEFAULTS, "model.mlp_ratio", 2)
     with pytest.raises(UsageError, match=r"default of model\.mlp_ratio was 4"):
@@ -200,18 +173,6 @@ def test_tables_are_written_as_pandas_would_write_them():
     for part in (table, table[:0]):
         written = b"".join(csv_chunks(part, rows=2)).decode()
         assert written == part.to_csv(index=False, lineterminator="\n")
-
-
-def test_a_code_hash_ignores_comments_and_layout_but_not_values():
-    plain, commented, edited = (
-        skeleton(ast.parse(source))
-        for source in (
-            "def f(x):\n    return x * 0",
-            'def f(x):  # Why.\n    """What."""\n    return (x\n        * 0)',
-            "def f(x):\n    return x * 0.0",
-        )
-    )
-    assert plain == commented != edited
 
 
 def test_a_failing_unit_is_recorded_and_tried_again(tmp_path, monkeypatch, capsys):

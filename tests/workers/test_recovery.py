@@ -27,10 +27,11 @@ from pe_research.workers.job import Job
 
 CONFIG = TINY | {"encoding": "alibi", "eval": {"lengths": [4], "examples": 16, "every": 10}}
 slow = pytest.mark.slow
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture(scope="module")
-def originals(tmp_path_factory):
+def originals(tmp_path_factory, no_figures):
     """A finished workdir, and a copy of it from when its checkpoints were at steps 10 and 14."""
     root, train = tmp_path_factory.mktemp("recovery"), Population.train
 
@@ -146,9 +147,9 @@ def test_a_run_too_large_for_any_split_fails_with_a_remedy(tmp_path, monkeypatch
 def test_a_unit_is_split_after_the_kernel_has_killed_its_worker(originals, tmp_path, monkeypatch):
     workdir = shutil.copytree(originals / "halfway", tmp_path / "out")
     (unit,) = Workdir.open(workdir).units()
-    with lease.Lease(unit):
-        beat = unit.read("running")
-    unit.write("running", beat | {"pid": 2**30})
+    with unit.lease():
+        beat = unit.running.read()
+    unit.running.write(beat | {"pid": 2**30})
     monkeypatch.setattr(lease, "_memory_kills", lambda: beat["memory_kills"] + 1)
     budgets = []
     monkeypatch.setattr(Job, "run", lambda self: budgets.append(self.budget.members))

@@ -46,7 +46,7 @@ def test_shares_cover_each_unit_once_at_about_equal_cost(tmp_path):
     for world_size in (1, 7, 16):
         # The order in which a rank finds the units must not matter.
         found = [units[rank:] + units[:rank] for rank in range(world_size)]
-        shares = [share(seen, sweep.evaluation, r, world_size) for r, seen in enumerate(found)]
+        shares = [share(seen, r, world_size) for r, seen in enumerate(found)]
         assert sorted(unit.id for mine in shares for unit in mine) == sorted(u.id for u in units)
         loads = [sum(map(costs.get, mine)) for mine in shares]
         assert max(loads) < 1.1 * min(loads)
@@ -71,15 +71,15 @@ def test_a_rank_with_no_share_leaves_the_rest_waiting(tmp_path, capsys):
 
 def test_a_claim_from_another_machine_holds_until_its_heartbeat_stops(tmp_path):
     _, (unit,) = planned(TINY, tmp_path)
-    with lease.Lease(unit) as suspended:
-        elsewhere = unit.read("running") | {"machine": "another", "pid": 2**30}
-        unit.write("running", elsewhere)
+    with unit.lease() as suspended:
+        elsewhere = unit.running.read() | {"machine": "another", "pid": 2**30}
+        unit.running.write(elsewhere)
         assert set(status(tmp_path).status) == {"running"}
-        with pytest.raises(lease.Taken), lease.Lease(unit):
+        with pytest.raises(lease.Taken), unit.lease():
             pass
-        unit.write("running", elsewhere | {"time": time.time() - lease.STALE_SECONDS})
+        unit.running.write(elsewhere | {"time": time.time() - lease.STALE_SECONDS})
         assert set(status(tmp_path).status) == {"waiting"}
-        with lease.Lease(unit), pytest.raises(lease.Taken):
+        with unit.lease(), pytest.raises(lease.Taken):
             suspended.confirm()
 
 
@@ -93,8 +93,8 @@ def test_two_configs_planned_at_the_same_moment_hold_each_run_once(tmp_path, mon
     _, later = Workdir.open(tmp_path).units()  # As the whole share of some rank.
     row = {"split": "test", "x": 4, "metrics": {"accuracy": [0.25, 0.75]}}
     heading = {"step": 20, "axis": "length", "examples": 4, "protocol": "blanks"}
-    later.write("scores/20-a", heading | {"rows": [row]})
-    later.write("training", {"step": 20, "diverged_at": [0, 0]})
+    later.score_file(20, "a").write(heading | {"rows": [row]})
+    later.training.write({"step": 20, "diverged_at": [0, 0]})
     curves = tables.curves_table([later], tables.runs_table([later]))
     assert curves[["seed", "value"]].to_numpy().tolist() in ([[0, 0.25]], [[2, 0.75]])
 
@@ -212,7 +212,7 @@ class Crashing(Encoding):
 @pytest.mark.slow
 def test_a_unit_that_crashes_its_process_holds_up_no_other(tmp_path):
     (tmp_path / "crashing.py").write_text(CRASHING)
-    # The dearer unit goes first.
+    # The more expensive unit goes first.
     cells = {"encoding": ["crashing", "alibi"], "train": {"steps": [40, 20]}}
     config = TINY | {"eval": {"lengths": [4], "examples": 8}, "sweep": {"together": [cells]}}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -1,0 +1,229 @@
+"""Compares the present code with that behind a unit's results, and records what is accepted."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+
+from rich.console import Console
+
+from pe_research.core.caching import digest
+from pe_research.errors import UsageError
+from pe_research.identity import migration
+from pe_research.identity.probe import PARTS, Prober, agree, tests_for
+from pe_research.identity.source import package_digest, remembered, source_digest
+from pe_research.runs.extensions import canonical, with_extension
+from pe_research.runs.plugins import beneath_those_in_use
+from pe_research.runs.run import TRACED_KEYS
+from pe_research.training.recipe import Recipe
+from pe_research.training.settings import EvalSettings
+from pe_research.workdir.records import Behaviour, Probe, Settings
+from pe_research.workdir.store import Unit, visit
+
+_WITHOUT_DATA = ("declared version", "model")
+_OF_EXTENSIONS = (*_WITHOUT_DATA, "fit")
+_MOST_NAMED = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """On the present code, for one unit's results or for those with one extension."""
+
+    unit: Unit
+    extension: str
+    moved: str  # The first part that behaves otherwise than in training. Empty if none does.
+    is_kept: bool  # Whether the user has accepted that.
+    behaviours: list[Behaviour] | None  # To store if it is accepted, unless they are stored.
+
+    @property
+    def stops(self) -> bool:
+        return bool(self.moved) and not self.is_kept
+
+    def accept(self) -> None:
+        if self.behaviours:
+            self.unit.behaviours(self.extension).update(self.behaviours)
+
+
+def verdicts(units: list[Unit], stored_plugins: bool = False) -> list[Verdict]:
+    """For those units that have results and whose code is at hand. Writes nothing in the workdir.
+
+    With `stored_plugins`, the workdir's copies stand in for plug-ins that are not in use.
+    """
+    found, adopted = [], dict[str, str]()
+    records = visit(lambda unit: (unit.outputs(), unit.behaviours().read()), units)
+    begun = [(unit, outputs, stored) for unit, (outputs, stored) in records if outputs]
+    # The first unit of a program vouches for the others in a migration, so the fullest goes first.
+    for unit, _, stored in sorted(begun, key=lambda record: record[0].done.name not in record[1]):
+        if recipe := recipe_at_hand(unit):
+            found.append(_verdict(unit, recipe, "", stored or [], adopted))
+        elif stored_plugins and not any(package_digest() in s for s in _sources(stored or [])):
+            with beneath_those_in_use(unit.workdir.read_plugins(unit.plugins())):
+                if recipe := recipe_at_hand(unit):
+                    found.append(_verdict(unit, recipe, "", stored or [], adopted))
+    return [verdict for verdict in found if verdict]
+
+
+def extension_verdicts(units: list[Unit]) -> Iterator[Verdict]:
+    """For each extension that is at hand, and that a unit has scores with."""
+    adopted: dict[str, str] = {}
+    if not units or not units[0].workdir.spellings.read():
+        return
+    for unit, scores in visit(Unit.extended_scores, units):
+        for spec in scores:
+            if recipe := recipe_at_hand(unit, spec):
+                stored = unit.behaviours(spec).read() or []
+                if verdict := _verdict(unit, recipe, spec, stored, adopted):
+                    yield verdict
+
+
+def describe(stopping: Iterable[Verdict]) -> str:
+    """As in "the model of parity / rope"."""
+    by_part: dict[str, dict[str, None]] = {}
+    for verdict in stopping:
+        by_part.setdefault(verdict.moved, {})[str(verdict.unit)] = None
+    texts = []
+    for part, names in by_part.items():
+        more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
+        texts.append(f"the {part} of {', '.join([*names][:_MOST_NAMED])}{more}")
+    return "; ".join(texts)
+
+
+def stamp(unit: Unit, recipe: Recipe, extension: str = "") -> None:
+    """Called by a worker before it adds results. Raises if other code made the earlier ones."""
+    has_results = extension in unit.extended_scores() if extension else unit.outputs()
+    file, source = unit.behaviours(extension), source_digest(recipe)
+    tests = tests_for(recipe, EvalSettings(**unit.request["eval"]))
+    if has_results and (verdict := _verdict(unit, recipe, extension, file.read() or [], {})):
+        if verdict.stops:
+            raise RuntimeError(f"Since this command began, the {verdict.moved} has changed.")
+        verdict.accept()
+    stored = file.read() if has_results else None
+    if stored and (stored[-1]["kept"] or _reach(recipe, stored[0]) >= _reach(recipe, tests)):
+        return
+    probe = _probe(unit, recipe, extension, vars(tests))
+    file.write([{"probe": probe, "sources": [*_sources(stored or []), source], "kept": False}])
+
+
+def retire_changed_extensions(units: list[Unit]) -> list[str]:
+    """Moves to `retired/` the scores of extensions whose code has changed. Returns their names."""
+    names = set()
+    for verdict in extension_verdicts(units):
+        unit, spec = verdict.unit, verdict.extension
+        if not verdict.moved:
+            verdict.accept()
+            continue
+        scores = unit.extended_scores()[spec]
+        files = [file.name for file in scores]
+        if done := unit.done.read():  # First, so that the other scores always count as whole.
+            met = [_without(spec, each) for each in (*done.get("earlier", ()), done["eval"])]
+            sizes = {name: size for name, size in done["sizes"].items() if name not in files}
+            unit.done.write(done | {"eval": met[-1], "earlier": met[:-1], "sizes": sizes})
+        unit.retire([*files, unit.behaviours(spec).name])
+        names |= {record["extension"] for record in scores.values()}
+    return sorted(names)
+
+
+def recipe_at_hand(unit: Unit, extension: str = "") -> Recipe | None:
+    """None if a plug-in is not in use, or if the model's shape depends on data that has gone."""
+    with contextlib.suppress(UsageError):
+        recipe = unit.first_run.recipe()
+        recipe = with_extension(recipe, extension) if extension else recipe
+        return recipe if recipe.model else None
+    return None
+
+
+def missing_data(unit: Unit) -> str:
+    """Why the task's data is not what the unit was trained on, if it is not."""
+    try:
+        same = unit.first_run.data == unit.plan.get("data", "")
+    except UsageError as error:
+        return str(error)
+    return "" if same else "the task's data here is not the data that they were trained on."
+
+
+def _verdict(
+    unit: Unit, recipe: Recipe, extension: str, stored: list[Behaviour], adopted: dict[str, str]
+) -> Verdict | None:
+    """None for a unit with no probe and no data, of which nothing can be told."""
+    source = source_digest(recipe)
+    for behaviour in stored:
+        if source in behaviour["sources"]:
+            return Verdict(unit, extension, "code" if behaviour["kept"] else "", True, None)
+    lacks_data = bool(missing_data(unit))
+    if not stored and lacks_data:
+        return None
+    with _busy():
+        changes = [
+            _moved(b["probe"], _probe(unit, recipe, extension, b["probe"]["tests"])) for b in stored
+        ]
+        if "" in changes:
+            known = stored[changes.index("")]
+            updated = [
+                b | {"sources": [*b["sources"], source]} if b is known else b for b in stored
+            ]
+            # Half a probe must not vouch for the code once the data is back.
+            return Verdict(
+                unit,
+                extension,
+                "code" if known["kept"] else "",
+                True,
+                None if lacks_data else updated,
+            )
+        if stored:
+            moved, tests = changes[0], stored[0]["probe"]["tests"]
+        else:
+            moved = _migrated(unit, recipe, extension, adopted)
+            met = unit.scored_with() or [EvalSettings(**unit.request["eval"])]
+            tests = vars(tests_for(recipe, met[-1]))
+        probe = _probe(unit, recipe, extension, tests)
+    was_kept = not stored and bool(unit.plan.get("kept_with"))
+    new: Behaviour = {"probe": probe, "sources": [source], "kept": bool(moved)}
+    return Verdict(unit, extension, moved, was_kept, [*stored, new])
+
+
+def _moved(old: Probe, new: Probe) -> str:
+    shared = (part for part in new["parts"] if part in old["parts"])
+    return next((p for p in shared if not agree(p, old["parts"][p], new["parts"][p])), "")
+
+
+def _probe(unit: Unit, recipe: Recipe, extension: str, tests: Settings) -> Probe:
+    run, prober = unit.first_run, Prober(recipe, EvalSettings(**tests))
+    chosen = {key: value for key, value in run.chosen.items() if key not in TRACED_KEYS}
+    facts = [chosen, unit.plan.get("data"), recipe.pretrain_tokens, recipe.pretrain_grid, extension]
+    parts = _OF_EXTENSIONS if extension else _WITHOUT_DATA if missing_data(unit) else PARTS
+    key = [source_digest(recipe), facts, tests]
+    measured = {p: remembered([key, p], functools.partial(prober.measure, p)) for p in parts}
+    return {"tests": tests, "parts": measured}
+
+
+def _migrated(unit: Unit, recipe: Recipe, extension: str, adopted: dict[str, str]) -> str:
+    kin = digest([unit.program, unit.plan["code"], extension])
+    if kin not in adopted:
+        key = [source_digest(recipe), unit.id, extension, unit.training.read(), unit.done.read()]
+        adopted[kin] = remembered(key, lambda: migration.disagreement(unit, recipe, extension))
+    return adopted[kin]
+
+
+def _sources(stored: list[Behaviour]) -> list[str]:
+    return [source for behaviour in stored for source in behaviour["sources"]]
+
+
+def _reach(recipe: Recipe, of: Behaviour | EvalSettings) -> int:
+    tests = of if isinstance(of, EvalSettings) else EvalSettings(**of["probe"]["tests"])
+    return max(map(recipe.tokens, recipe.tested(tests)))
+
+
+def _without(spec: str, settings: Settings) -> Settings:
+    def differs(text: str) -> bool:
+        with contextlib.suppress(UsageError):
+            return canonical(text) != spec
+        return True
+
+    return settings | {"extensions": list(filter(differs, settings.get("extensions", ())))}
+
+
+def _busy() -> contextlib.AbstractContextManager[object]:
+    if not sys.stderr.isatty():
+        return contextlib.nullcontext()
+    return Console(stderr=True).status("Comparing the code with that of earlier runs")
