@@ -11,11 +11,8 @@ import gzip
 import itertools
 import json
 import os
-import queue
 import shutil
-import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +25,7 @@ from pe_research.workdir import tables
 from pe_research.workdir.folder import Folder
 from pe_research.workdir.lease import Lease, Taken
 from pe_research.workdir.store import Unit, Workdir
+from pe_research.workers.children import Channel
 
 _QUIET: dict[str, Any] = {
     "silent": True,
@@ -189,31 +187,22 @@ def _events(sender: Sender, unfinished: list[Unit]) -> Iterator[str]:
 
 
 def serve(scratch: str) -> None:
-    """Answers each line of input with a pass: lines of events, and a line of null."""
-    events = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
-    lines: queue.Queue[str] = queue.Queue()
-
-    def listen() -> None:
-        for line in sys.stdin:
-            lines.put(line)
-        shutil.rmtree(scratch, ignore_errors=True)  # The sweep was killed.
-        os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
+    """Answers each message with a pass over the units: its events, and then None."""
+    channel = Channel(lambda: shutil.rmtree(scratch, ignore_errors=True))
     try:
-        job = json.loads(Path(scratch, "job.json").read_bytes())
+        job = channel.messages.get()
         sender = Sender(WandbSettings(**job["settings"]), job["trust_receipts"])
         if sender.settings.mode == "online":
             _require_login()
         units, ids = Workdir.open(job["workdir"]).units(skip_damaged=True), set(job["units"])
         units = [unit for unit in units if unit.id in ids and unit.runs.keys() - unit.repeats]
-        while lines.get():
+        while True:
             for event in _events(sender, units):
-                print(json.dumps(event), file=events)
-            print("null", file=events)
+                channel.emit(event)
+            channel.emit(None)
+            channel.messages.get()
     except Exception as error:
-        print(json.dumps(f"{type(error).__name__}: {error}"), file=events)
+        channel.emit(f"{type(error).__name__}: {error}")
         os._exit(1)  # wandb's exit hooks would wait for the server.
 
 

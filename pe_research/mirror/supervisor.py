@@ -1,31 +1,25 @@
-"""Keeps W&B at arm's length: in a process that can be killed, watched by a thread."""
+"""Runs the W&B client in a process that can be killed, watched by a thread."""
 
 import contextlib
 import dataclasses
-import json
 import os
-import selectors
 import shlex
 import subprocess
-import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
-import psutil
-
+from pe_research.mirror.sender import serve
 from pe_research.runs.config import WandbSettings
 from pe_research.workdir.store import Unit, Workdir
-from pe_research.workers.children import python_path
+from pe_research.workers.children import Child, command
 
 POLL_SECONDS = 30.0
 RETRY_SECONDS = 300.0
 PATIENCE_SECONDS = 60.0  # For one unit.
 
-_SENDER = "import sys; from pe_research.mirror.sender import serve; serve(sys.argv[1])"
 # A script or notebook that has its own W&B run would pass these on.
 _NOT_INHERITED = ("SERVICE", "RUN_ID", "RESUME", "SWEEP_ID", "LAUNCH", "CONFIG_PATHS")
 
@@ -79,11 +73,11 @@ class Mirror:
     def _complain(self, error: Exception) -> None:
         if not self._silent:
             self._silent = True
-            command = ["pe-research", "upload", "--workdir", str(self._workdir.folder)]
-            command += ["--offline"] if self._settings.mode == "offline" else []
+            words = ["pe-research", "upload", "--workdir", str(self._workdir.folder)]
+            words += ["--offline"] if self._settings.mode == "offline" else []
             self._say(
                 f"Mirroring to W&B failed ({error}). Training is not affected, and the workdir "
-                f"has every result. To upload them later: {shlex.join(command)}"
+                f"has every result. To upload them later: {shlex.join(words)}"
             )
 
 
@@ -139,10 +133,16 @@ class _Process:
     ) -> None:
         group = settings.group or Path(os.path.normpath(str(workdir.folder))).name[:128]
         self.settings = dataclasses.replace(settings, group=group.strip() or "sweep")
-        self._workdir, self._units, self._trust_receipts = workdir, units, trust_receipts
+        self._workdir = workdir
+        self._job = {
+            "workdir": str(workdir),
+            "units": [unit.id for unit in units],
+            "settings": vars(self.settings),
+            "trust_receipts": trust_receipts,
+        }
         self._lock = threading.Lock()
         self._cleanup = contextlib.ExitStack()
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._closed = False
 
     @property
@@ -157,15 +157,19 @@ class _Process:
             if self._closed:
                 return
             child = self._child = self._child or self._start()
-        assert child.stdin and child.stdout
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(b"\n")
+        child.send(self._job)
         problems = []
-        while (line := self._read_line(child)) and (event := json.loads(line)) is not None:
-            problems += [event] if event else []
-        if not line:
+        try:
+            for event in child.events(lambda: PATIENCE_SECONDS):
+                if event is None:
+                    break
+                problems += [event] if event else []
+            else:
+                raise EOFError
+        except (EOFError, TimeoutError) as error:
             self._kill()
-            problems.append("its process died" if line == b"" else "it stopped answering")
+            died = isinstance(error, EOFError)
+            problems.append("its process died" if died else "it stopped answering")
         if problems:
             key = os.environ.get("WANDB_API_KEY", "").strip()
             problem = problems[0].replace(key, "<key>") if key else problems[0]
@@ -175,56 +179,20 @@ class _Process:
         self._closed = True
         self._kill()
 
-    def _read_line(self, child: subprocess.Popen[bytes]) -> bytes | None:
-        """Nothing if the sender has died, and None if it has stalled."""
-        assert child.stdout
-        with selectors.DefaultSelector() as selector:
-            selector.register(child.stdout, selectors.EVENT_READ)
-            began = time.monotonic()
-            while not selector.select(1):
-                if time.monotonic() - began > PATIENCE_SECONDS:
-                    return None
-        return child.stdout.readline()
-
-    def _start(self) -> subprocess.Popen[bytes]:
+    def _start(self) -> Child:
         scratch = self._cleanup.enter_context(
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         )
         dropped = {f"WANDB_{name}" for name in _NOT_INHERITED}
-        environment = {key: value for key, value in os.environ.items() if key not in dropped} | {
-            "PYTHONPATH": python_path(),
-            "JAX_PLATFORMS": "cpu",  # The accelerator is the worker's.
-            "WANDB_ERROR_REPORTING": "false",
-            "WANDB_CACHE_DIR": scratch,
-            "TMPDIR": scratch,
-        }
-        job = {
-            "workdir": str(self._workdir.folder),
-            "units": [unit.id for unit in self._units],
-            "settings": vars(self.settings),
-            "trust_receipts": self._trust_receipts,
-        }
-        Path(scratch, "job.json").write_text(json.dumps(job))
-        return subprocess.Popen(
-            [sys.executable, "-P", "-c", _SENDER, scratch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            bufsize=0,  # A line in a buffer would be hidden from the selector.
-            env=environment,
-            start_new_session=True,  # No terminal to prompt on, and no Ctrl-C.
-        )
+        environment = {key: value for key, value in os.environ.items() if key not in dropped}
+        environment |= {"WANDB_ERROR_REPORTING": "false"}
+        environment |= {"WANDB_CACHE_DIR": scratch, "TMPDIR": scratch}
+        # In a session of its own, it has no terminal to prompt on.
+        words = command(serve, scratch)
+        return Child(words, environment, stderr=subprocess.DEVNULL, start_new_session=True)
 
     def _kill(self) -> None:
         with self._lock, self._cleanup:
             child, self._child = self._child, None
             if child:
-                family = []
-                with contextlib.suppress(psutil.Error):  # wandb's service has its own session.
-                    family = psutil.Process(child.pid).children(recursive=True)
                 child.kill()
-                for process in family:
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
-                with contextlib.suppress(subprocess.TimeoutExpired):  # Stuck on a network disk.
-                    child.wait(1)

@@ -12,10 +12,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import jax
-import numpy as np
 
 from pe_research.errors import UsageError
 from pe_research.runs.config import EngineSettings
@@ -24,12 +22,11 @@ from pe_research.runs.run import Run
 from pe_research.training.devices import USABLE_SHARE, DeviceBudget, is_out_of_memory
 from pe_research.training.memory import traced_training_bytes
 from pe_research.training.population import Population
-from pe_research.training.settings import Member
 from pe_research.training.targets import Target, collectives, largest_population
-from pe_research.workers.children import python_path
+from pe_research.workdir.members import members_of
+from pe_research.workers.children import command, on_the_cpu
 
 _SWITCHES = {
-    "JAX_PLATFORMS": "cpu",
     "JAX_ENABLE_COMPILATION_CACHE": "false",
     # With these three, libtpu has nothing to ask the cloud's metadata server.
     "TPU_SKIP_MDS_QUERY": "1",
@@ -39,7 +36,6 @@ _SWITCHES = {
     # Its lock file keeps two processes off one chip, and compiling uses none.
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
 }
-_CHILD = "import sys; from pe_research.sweep.trial import serve; serve(sys.argv[1])"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +75,7 @@ def compile_trial(
     with tempfile.TemporaryDirectory() as folder:
         answer_file = Path(folder) / "answer.json"
         child = subprocess.run(
-            [sys.executable, "-P", "-c", _CHILD, answer_file],
+            command(serve, answer_file),
             input=json.dumps(request),
             env=environment(folder),
             capture_output=True,
@@ -104,7 +100,7 @@ def environment(log_folder: str) -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith(("TPU_", "CLOUD_TPU_")) or name == "TPU_LIBRARY_PATH"
     }
-    return kept | _SWITCHES | {"TPU_LOG_DIR": log_folder, "PYTHONPATH": python_path()}
+    return on_the_cpu(kept) | _SWITCHES | {"TPU_LOG_DIR": log_folder}
 
 
 def serve(answer_file: str) -> None:
@@ -127,11 +123,9 @@ def serve(answer_file: str) -> None:
 def _compile(run: Run, members: int, target: Target, engine: EngineSettings) -> Trial:
     recipe, task, encoding = run.recipe(), run.settings["task"], run.settings["encoding"]
     allowed = engine.memory_gb * 1e9 if engine.memory_gb else USABLE_SHARE * target.chip_bytes
-    # The program depends on the members' number and types, not on their values.
-    values: Any = [np.zeros(members, np.int32), *np.zeros((3, members), np.float32)]
     population = Population(
         recipe,
-        Member(*values),
+        members_of([run] * members),
         (recipe.trained[-1],),  # Buckets take turns, so the longest decides the memory.
         DeviceBudget(allowed, devices=target.host_devices()),
     )

@@ -1,10 +1,7 @@
 """Where a worker runs: in this process, or in one of its own that is pinned to some cores."""
 
 import contextlib
-import json
 import os
-import subprocess
-import sys
 import threading
 
 import jax
@@ -12,20 +9,12 @@ import psutil
 
 from pe_research.errors import UsageError
 from pe_research.workdir.store import Unit
-from pe_research.workers.children import python_path
+from pe_research.workers.children import Child, command
 from pe_research.workers.job import Report
-from pe_research.workers.worker import Outcome, fail, usable_cores, work_on
+from pe_research.workers.worker import Outcome, fail, serve, usable_cores, work_on
 
 _BYTES_PER_WORKER = 2e9
 _RESTARTS = 3  # Beyond those that it takes to halve a unit down to one run.
-# Signals reach workers too, even while they import. Only the sweep should answer them.
-_WORKER = """
-import signal, sys
-for name in {"SIGINT", "SIGTERM", "SIGUSR1"} & vars(signal).keys():
-    signal.signal(getattr(signal, name), signal.SIG_IGN)
-from pe_research.workers.worker import serve
-serve(*sys.argv[1:])
-"""
 
 
 def device_names() -> str:
@@ -77,7 +66,7 @@ class ProcessHandle(WorkerHandle):
         # All get as many, or a unit's rounding would depend on the worker that took it.
         self._cores = cores[number % len(cores) :: workers][: max(1, len(cores) // workers)]
         self._workers = workers
-        self._process: subprocess.Popen[str] | None = None
+        self._child: Child | None = None
         self._starting = threading.Lock()
 
     def run(self, unit: Unit, report: Report) -> Outcome:
@@ -85,44 +74,30 @@ class ProcessHandle(WorkerHandle):
             with self._starting:
                 if self.stopping.is_set():
                     return Outcome("paused")
-                if self._process is None or self._process.poll() is not None:
-                    self._process = self._start(unit)
-                self._tell(json.dumps([unit.id, unit.request]))
-            for line in self._process.stdout or ():
-                event = json.loads(line)
+                if self._child is None or self._child.process.poll() is not None:
+                    self._child = self._start(unit)
+                self._child.send([unit.id, unit.request])
+            for event in self._child.events():
                 if "outcome" in event:
                     return Outcome(*event["outcome"])
                 report(*event["progress"])
-            status = self._process.wait()
+            status = self._child.process.wait()
         return fail(unit, f"Its worker kept dying, the last time with status {status}.")
 
     def ask_to_stop(self) -> None:
         with self._starting:
-            self._tell("stop")
+            if self._child:
+                self._child.send("stop")
 
     def close(self) -> None:
         with self._starting:
-            if self._process:
-                self._process.kill()
-                self._process.wait()
+            if self._child:
+                self._child.kill()
 
-    def _tell(self, line: str) -> None:
-        if self._process and self._process.stdin:
-            # Closed at once, so that nothing is left in a buffer to fail later.
-            number = self._process.stdin.fileno()
-            with contextlib.suppress(BrokenPipeError), open(number, "w", closefd=False) as pipe:
-                print(line, file=pipe)
-
-    def _start(self, unit: Unit) -> subprocess.Popen[str]:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _WORKER, str(unit.workdir), str(self._workers)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": python_path()},
-        )
-        self.pid = process.pid
+    def _start(self, unit: Unit) -> Child:
+        child = Child(command(serve, unit.workdir, self._workers), os.environ)
+        self.pid = child.process.pid
         if hasattr(os, "sched_setaffinity"):
             with contextlib.suppress(ProcessLookupError):
-                os.sched_setaffinity(process.pid, self._cores)
-        return process
+                os.sched_setaffinity(self.pid, self._cores)
+        return child

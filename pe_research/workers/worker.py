@@ -1,11 +1,9 @@
-"""A worker takes units one after another. As a process, it is handed them on standard input."""
+"""A worker takes units one after another."""
 
 import contextlib
 import dataclasses
 import gc
-import json
 import os
-import queue
 import sys
 import threading
 import traceback
@@ -19,6 +17,7 @@ from pe_research.runs.plugins import use_plugins
 from pe_research.training.devices import USABLE_SHARE, DeviceBudget, accelerators, is_out_of_memory
 from pe_research.workdir.lease import Lease, Taken
 from pe_research.workdir.store import Unit, Workdir
+from pe_research.workers.children import Channel
 from pe_research.workers.compile_cache import use_compile_cache
 from pe_research.workers.job import Job, Paused, Report
 
@@ -135,26 +134,13 @@ def _device_memory(workers: int, cores: int) -> float:
 
 
 def serve(location: str, workers: str) -> None:
-    """Answers each unit and request with lines of JSON: progress, then outcome. `stop` pauses."""
-    events = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # What a method prints must not be taken for an event.
-    orders: queue.Queue[str] = queue.Queue()
-    stopping = threading.Event()
-
-    def listen() -> None:
-        for line in sys.stdin:
-            if line.strip() == "stop":
-                stopping.set()
-            else:
-                orders.put(line)
-        os._exit(0)  # The sweep is over, or was killed. No worker outlives it.
+    """Answers each unit and request with its progress, and then its outcome."""
+    channel, workdir = Channel(), Workdir.open(location)
 
     def report(activity: str, steps: int) -> None:
-        print(json.dumps({"progress": [activity, steps]}), file=events)
+        channel.emit({"progress": [activity, steps]})
 
-    threading.Thread(target=listen, daemon=True).start()
-    workdir = Workdir.open(location)
     while True:
-        unit_id, request = json.loads(orders.get())
-        outcome = work_on(Unit(workdir, unit_id, asked=request), int(workers), report, stopping)
-        print(json.dumps({"outcome": outcome}), file=events)
+        unit_id, request = channel.messages.get()
+        unit = Unit(workdir, unit_id, asked=request)
+        channel.emit({"outcome": work_on(unit, int(workers), report, channel.stopping)})
