@@ -186,6 +186,19 @@ def test_runs_that_cannot_be_scored_are_left_as_they_are(workdir, trained, capsy
         evaluate(workdir, "yarn")
 
 
+def test_scores_stand_in_a_copy_without_weights(workdir, trained):
+    evaluate(workdir, "ntk", lengths=[8], workers=1)
+    before = lines(workdir)
+    for weights in workdir.glob("units/*/weights"):
+        shutil.rmtree(weights)
+    for overrides in ({}, {"eval.lengths": [8]}, {"eval.extensions": ["ntk"]}):
+        assert set(run_sweep(CONFIG, workdir, overrides, workers=1).runs.status) == {"done"}
+        assert lines(workdir) == before and not trained
+    # A new length needs the model again, which is then given every score that it had.
+    run_sweep(CONFIG, workdir, {"eval.lengths": [5]}, workers=1)
+    assert trained and lines(workdir) > before
+
+
 def test_weights_that_vanish_meanwhile_are_not_trained_again(workdir, trained, monkeypatch):
     monkeypatch.setattr("pe_research.workdir.checkpoints.Checkpoints.has_whole", lambda _: True)
     (unit_of(workdir, "rope") / "weights/8.zip").unlink()

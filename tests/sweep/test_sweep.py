@@ -10,9 +10,11 @@ from tiny import TINY, run_command
 from pe_research.cli import main
 from pe_research.errors import UsageError
 from pe_research.runs.config import DEFAULTS
-from pe_research.sweep import report, run_sweep, status
+from pe_research.sweep import launching, report, run_sweep, status
 from pe_research.sweep.expansion import expand
+from pe_research.sweep.planning import record_units
 from pe_research.training.population import Population
+from pe_research.workdir.store import Workdir
 from pe_research.workdir.tables import csv_chunks
 from pe_research.workers.job import Job
 
@@ -30,7 +32,8 @@ def original(tmp_path_factory):
 
 
 @pytest.fixture
-def workdir(original, tmp_path):
+def workdir(original, tmp_path, monkeypatch):
+    monkeypatch.setattr("pe_research.analysis.render_report", lambda *_: {})
     return shutil.copytree(original, tmp_path / "copy")
 
 
@@ -113,6 +116,24 @@ def test_more_lengths_train_nothing_and_more_seeds_only_themselves(workdir, trai
     assert {tuple(seeds) for seeds, *_ in trained} == {(2,)}
     assert results.runs.seed.tolist() == [0, 0, 1, 1, 2]
     assert len(list(workdir.glob("configs/*.json"))) == 3
+
+
+def test_two_sweeps_at_once_each_get_their_lengths(workdir, monkeypatch):
+    """The second records its request after the first, and before that one's worker starts."""
+    first, second = {"eval.lengths": [5]}, {"eval.lengths": [7]}
+    run_units = launching.run_units
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(launching, "run_units", run_units)
+        record_units(expand(CONFIG, second), Workdir.open(workdir), "refuse", {})
+        return run_units(*arguments)
+
+    monkeypatch.setattr(launching, "run_units", overtaken)
+    results = run_sweep(CONFIG, workdir, first, workers=1)
+    assert set(results.curves.x) == {4, 5, 9} and set(results.runs.status) == {"done", "diverged"}
+    assert set(run_sweep(CONFIG, workdir, second, workers=1).curves.x) == {4, 5, 7, 9}
+    monkeypatch.setattr(Job, "run", lambda _: pytest.fail("Its request was met already."))
+    assert not run_sweep(CONFIG, workdir, first).failed
 
 
 def test_a_changed_default_is_not_handed_the_old_runs(workdir, monkeypatch):

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import pandas as pd
 import psutil
 import pytest
 from tiny import TINY, run_command
@@ -318,3 +319,14 @@ def test_ranks_share_a_bucket_while_the_world_size_changes(unbroken, gcs, start)
     assert not run_sweep(CONFIG, workdir, rank=1, world_size=2).reported
     assert_same_results(workdir, unbroken)
     assert not gcs.refused
+
+
+@pytest.mark.slow
+def test_two_sweeps_at_once_with_other_lengths_both_get_them(start, tmp_path):
+    short = ["--workers=1", "--config.train.steps=300", "--config.eval.every=0"]
+    for process in [start(*short, f"--config.eval.lengths={n}") for n in (5, 7)]:
+        assert "4 runs: 4 done" in finish(process)
+    assert (
+        pd.read_csv(tmp_path / "out/curves.csv").groupby("run_id").x.agg(set).tolist()
+        == [{5, 7}] * 4
+    )
