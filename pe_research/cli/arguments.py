@@ -103,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--against",
         metavar="CURVES.csv",
-        help="recorded curves; exits with 1 if these runs differ by more than seeds explain",
+        help="recorded curves; exits with 1 unless these runs are confirmed to agree",
     )
     upload = command("upload", "Send to Weights & Biases whatever it lacks of a workdir.")
     inspect = command("inspect", "Draw what goes on inside one trained run.")

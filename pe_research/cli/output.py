@@ -10,8 +10,8 @@ import pandas as pd
 from rich.console import Console
 
 from pe_research import analysis, sweep
+from pe_research.analysis.agreement import is_confirmed
 from pe_research.analysis.agreement_text import agreement_text
-from pe_research.analysis.luck import DIFFERS
 from pe_research.analysis.terminal import rank_table
 from pe_research.cli.plan_text import plan_text
 from pe_research.encodings import not_implemented
@@ -73,7 +73,7 @@ def _report(arguments: argparse.Namespace) -> int:
     if results.agreement is None:
         return 0
     print(f"\nAgainst {arguments.against}:\n{agreement_text(results.agreement)}")
-    return 1 if (results.agreement["verdict"] == DIFFERS).any() else 0
+    return 0 if is_confirmed(results.agreement) else 1
 
 
 def _status(arguments: argparse.Namespace) -> int:

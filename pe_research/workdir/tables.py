@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pe_research.analysis.exports import spreadsheet_safe
 from pe_research.core.resolution import shape_of
 from pe_research.runs.config import RUN_KEYS
 from pe_research.runs.run import START_KEYS
@@ -26,9 +27,10 @@ _RUN_COLUMNS = [
     "chance", *_OTHER_SETTINGS, "task.data", "parent_id", "unit", "population", "devices",
     "versions", "revision", "code", "left_out",
 ]  # fmt: skip
+_COUNTS = ("non_finite", "seen_in_training")  # Beside a score, where they are known.
 _CURVE_COLUMNS = [
     "run_id", "task", "model", "encoding", "extension", "seed", "learning_rate", "step", "axis",
-    "x", "metric", "value", "examples", "split", "protocol", "axis2", "x2",
+    "x", "metric", "value", "examples", "split", "protocol", "axis2", "x2", *_COUNTS,
 ]  # fmt: skip
 
 
@@ -84,7 +86,9 @@ def curves_table(units: list[Unit], runs: pd.DataFrame) -> pd.DataFrame:
 
     points: list[dict[str, object]] = []
     values, owners, point_numbers = [], [], []
+    reweighted, in_format_1 = set(), []
     for unit, (records, training) in visit(lambda u: (u.scores(), u.training.read()), units):
+        task = unit.plan["canonical"]["task"]
         if training is None:  # Then there is no telling which members had diverged.
             continue
         diverged = np.array(training["diverged_at"])
@@ -108,13 +112,22 @@ def curves_table(units: list[Unit], runs: pd.DataFrame) -> pd.DataFrame:
                 elif isinstance(row["x"], str):
                     height, width = shape_of(row["x"])
                     place |= {"x": height, "axis2": "width", "x2": width}
+                if "loss_per_example" in row["metrics"]:
+                    reweighted.add(task)
+                unknown = [np.nan] * len(rows)
+                counts = [row.get("counts", {}).get(name, unknown) for name in _COUNTS]
                 for metric, per_member in row["metrics"].items():
+                    if metric == "loss" and "format" not in record:
+                        in_format_1.append((task, len(points)))
                     point_numbers.append(np.full(len(alive), len(points)))
                     points.append(shared | place | {"metric": metric})
-                    values.append(np.array(per_member)[alive])
+                    values.append(np.array([per_member, *counts], float)[:, alive])
                     owners.append(rows[alive])
     if not points:
         return pd.DataFrame(columns=[*_CURVE_COLUMNS, *extra])
+    # Format 1's loss is a mean over examples. Where that differs, it must not pass for today's.
+    for task, number in in_format_1:
+        points[number]["metric"] = "loss_per_example" if task in reweighted else "loss"
     where = pd.DataFrame(points)
     where = where.astype(
         dict.fromkeys(["extension", "axis", "axis2", "protocol", "split", "metric"], "category")
@@ -127,7 +140,9 @@ def curves_table(units: list[Unit], runs: pd.DataFrame) -> pd.DataFrame:
     order = np.lexsort((rank[point], owner))
     parts = [labels.iloc[owner[order]], where.iloc[point[order]]]
     table = pd.concat([part.reset_index(drop=True) for part in parts], axis=1)
-    return table.assign(value=np.concatenate(values)[order])[[*_CURVE_COLUMNS, *extra]]
+    value, *counted = (column[order] for column in np.concatenate(values, axis=1))
+    table = table.assign(value=value, **dict(zip(_COUNTS, counted, strict=True)))
+    return table.astype({"non_finite": "Int64"})[[*_CURVE_COLUMNS, *extra]]
 
 
 def _varies(column: pd.Series) -> bool:
@@ -162,6 +177,7 @@ def _cells(column: pd.Series) -> list[str]:
     if column.name == "x":  # Lengths stay whole numbers beside fractional depths.
         texts = [text.removesuffix(".0") for text in texts]
     elif not pd.api.types.is_numeric_dtype(column):
+        texts = list(map(spreadsheet_safe, texts))
         texts = ['"' + t.replace('"', '""') + '"' if set(t) & set(',"\r\n') else t for t in texts]
     return np.array([*texts, ""], object)[codes].tolist()  # A missing value has the code -1.
 

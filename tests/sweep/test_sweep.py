@@ -196,6 +196,12 @@ def test_tables_are_written_as_pandas_would_write_them():
         assert written == part.to_csv(index=False, lineterminator="\n")
 
 
+def test_text_that_a_spreadsheet_would_run_stays_text():
+    table = pd.DataFrame({"axis": ["=1+1", "@SUM(A1,A2)", "depth"], "value": [-1.5, 1, 2]})
+    lines = b"".join(csv_chunks(table)).decode().splitlines()
+    assert lines[1:] == ["'=1+1,-1.5", '"\'@SUM(A1,A2)",1.0', "depth,2.0"]
+
+
 def test_a_failing_unit_is_recorded_and_tried_again(tmp_path, monkeypatch, capsys):
     def fail(self):
         raise RuntimeError("no good")
