@@ -1,5 +1,6 @@
 """The config's keys and defaults, and reading a config from a name or a file."""
 
+import copy
 import dataclasses
 import json
 import runpy
@@ -10,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import ml_collections
 
 from pe_research.core import Count, Natural, Positive
-from pe_research.core.options import Options, option_types
+from pe_research.core.options import Options, convert, option_types
 from pe_research.errors import UsageError, crashed, unknown
 from pe_research.models import ModelSettings
 from pe_research.training.settings import EvalSettings, TrainSettings
@@ -132,20 +133,45 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.py"))}
 
 
-def read_config(source: ConfigSource) -> Flat:
-    """The keys that a shipped name, a Python or JSON file, or a tree gives. Nothing is checked."""
+def read_config(source: ConfigSource) -> Any:
+    """The tree that a shipped name or a Python or JSON file gives. Nothing in it is checked.
+
+    `file.py:text` hands the text to `get_config`, as in ml_collections.
+    """
     if not isinstance(source, str | Path):
-        return flatten(source)
-    shipped = shipped_configs()
+        return source
+    shipped, arguments = shipped_configs(), []
+    name, colon, argument = str(source).partition(":")
+    if colon and (name in shipped or name.lower().endswith(".py")):
+        source, arguments = name, [argument]
     path = shipped.get(str(source), Path(source).expanduser())
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise UsageError(f"There is no config file {path}. Check the path.")
         raise unknown("config", str(source), shipped)
-    readers = {".json": _read_json, ".py": _read_python}
-    if path.suffix.lower() not in readers:
+    if path.suffix.lower() not in (".json", ".py"):
         raise UsageError(f"Cannot read {path}: a config file must end in .py or .json.")
-    return flatten(readers[path.suffix.lower()](path), f"The config in {path}")
+    tree = _read_json(path) if path.suffix.lower() == ".json" else _read_python(path, arguments)
+    flatten(tree, f"The config in {path}")  # For a message that names the file.
+    return tree
+
+
+def following(tree: Any, values: Flat) -> Flat:
+    """What else changes in a ConfigDict once `values` are set, through `get_ref`."""
+    if not isinstance(tree, ml_collections.ConfigDict):
+        return {}
+    before = flatten(tree)
+    if not (present := [key for key in values if key in before and key in TYPES]):
+        return {}
+    changed = copy.deepcopy(tree)
+    try:
+        with changed.ignore_type():
+            for key in present:
+                changed[key] = convert(values[key], TYPES[key], key)
+        after = flatten(changed)
+    except (TypeError, ArithmeticError) as error:
+        raise UsageError(f"A value that the config derives from {present} fails: {error}") from None
+    return {k: v for k, v in after.items() if k not in values and repr(v) != repr(before.get(k))}
 
 
 def _read_json(path: Path) -> Any:
@@ -165,11 +191,11 @@ def _read_json(path: Path) -> Any:
         ) from None
 
 
-def _read_python(path: Path) -> Any:
+def _read_python(path: Path, arguments: list[str]) -> Any:
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         if callable(get_config):
-            return get_config()
+            return get_config(*arguments)
     except (Exception, SystemExit) as error:
         raise crashed("config", path, error) from None
     raise UsageError(f"{path} must define get_config(), returning a ConfigDict or a dict.")

@@ -20,6 +20,7 @@ from pe_research.runs.config import (
     Flat,
     WandbSettings,
     flatten,
+    following,
     nest,
     read_config,
     require_known,
@@ -57,7 +58,10 @@ def expand(
 
     Fine-tuned runs that `workdir` holds already do not need their parents' workdir.
     """
-    flat = _overridden(read_config(config), overrides or {})
+    tree = read_config(config)
+    flat = _overridden(flatten(tree), overrides or {})
+    given = {key: flat[key] for key in flatten(overrides or {}) if key in flat}
+    flat |= {key: value for key, value in following(tree, given).items() if key in flat}
     for name in ("sweep.together", "sweep.exclude"):
         if section(flat, name):
             raise UsageError(f"{name} must be a list of trees. Put its tree in [brackets].")
@@ -68,6 +72,7 @@ def expand(
     wandb = WandbSettings(**section(base, "wandb"))
     together, exclude = (_trees(grid.pop(n, []), f"sweep.{n}") for n in ("together", "exclude"))
     axes = _axes([{key: values} for key, values in grid.items()] + together, engine.max_runs)
+    axes = _with_followers(axes, tree, given)
     exclude = [{k: _value(k, v, "sweep.exclude.") for k, v in rule.items()} for rule in exclude]
 
     points = [
@@ -86,8 +91,9 @@ def expand(
     _check(recipes, evaluation)
 
     resolved = base | {f"eval.{name}": value for name, value in vars(evaluation).items()}
-    resolved |= {f"sweep.{key}": v for axis in axes[: len(grid)] for key, v in axis.items()}
-    for name, trees in [("together", axes[len(grid) :]), ("exclude", exclude)]:
+    alone = len(list(itertools.takewhile(lambda axis: len(axis) == 1, axes[: len(grid)])))
+    resolved |= {f"sweep.{key}": v for axis in axes[:alone] for key, v in axis.items()}
+    for name, trees in [("together", axes[alone:]), ("exclude", exclude)]:
         resolved |= {f"sweep.{name}": [nest(tree) for tree in trees]} if trees else {}
     swept = [key for axis in axes for key in axis]
     return Sweep(nest(resolved), runs, swept, evaluation, engine, wandb)
@@ -123,8 +129,10 @@ def _overridden(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
             raise UsageError(f"Both {key} and sweep.{key} are overridden. Keep one.")
         flat.pop(f"sweep.{key}", None)
     for group in _trees(flat.get("sweep.together", []), "sweep.together"):
-        for key in group.keys() & overrides.keys():
-            raise UsageError(f"{key} cannot be overridden: sweep.together sets it. Change that.")
+        if both := group.keys() & overrides.keys():
+            raise UsageError(
+                f"{min(both)} cannot be overridden: sweep.together sets it. Change that."
+            )
     return flat
 
 
@@ -172,6 +180,27 @@ def _axes(axes: list[Axis], max_runs: int) -> list[Axis]:
             "raise engine.max_runs."
         )
     return [{k: [_value(k, v, "sweep.") for v in vs] for k, vs in axis.items()} for axis in axes]
+
+
+def _with_followers(axes: list[Axis], tree: Any, given: Flat) -> list[Axis]:
+    """A setting that the config derives from a swept one is swept together with it."""
+    base, swept = flatten(tree) | following(tree, given), {key for axis in axes for key in axis}
+    found, leaders = [], dict[str, str]()
+    for axis in axes:
+        rows = zip(*axis.values(), strict=True) if axis.keys() & base.keys() else ()
+        points = [base | following(tree, given | dict(zip(axis, row, strict=True))) for row in rows]
+        keys = [key for key in RUN_KEYS if key in base and key not in swept and key not in given]
+        followers = {
+            k: [p[k] for p in points] for k in keys if any(p[k] != base[k] for p in points)
+        }
+        for key in followers:
+            if leaders.setdefault(key, min(axis)) != min(axis):
+                raise UsageError(
+                    f"{key} is derived from both {leaders[key]} and {min(axis)}, which are swept "
+                    "apart. List their combinations in sweep.together."
+                )
+        found.append(axis | {k: [_value(k, v) for v in vs] for k, vs in followers.items()})
+    return found
 
 
 def _without(runs: list[Run], rules: list[Flat]) -> list[Run]:

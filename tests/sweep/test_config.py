@@ -11,6 +11,7 @@ from pe_research.cli import main
 from pe_research.cli.arguments import parse_value
 from pe_research.core import Extension
 from pe_research.encodings import known_encodings
+from pe_research.errors import UsageError
 from pe_research.runs.config import DEFAULTS, shipped_configs
 from pe_research.runs.extensions import extended
 from pe_research.sweep.expansion import expand
@@ -297,3 +298,37 @@ def test_only_traced_settings_differ_within_a_population():
     groups = group(expand(TINY, rates).runs, 8)
     assert [len(runs) for runs in groups] == [5] * 4
     assert all(len({run.settings["model.heads"] for run in runs}) == 1 for runs in groups)
+
+
+DERIVED = """
+from ml_collections import ConfigDict
+
+def get_config(encoding="alibi"):
+    config = ConfigDict({"encoding": encoding, "train": {"steps": 1000, "batch_size": 10}})
+    config.train.warmup_steps = config.train.get_ref("steps") // config.train.get_ref("batch_size")
+    return config.lock()
+"""
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warmups"),
+    [
+        ({}, [100]),
+        ({"train.steps": 5e3}, [500]),
+        ({"train.steps": 5000, "train.warmup_steps": 7}, [7]),
+        ({"sweep.train.steps": [1000, 3000], "sweep.seed": [0, 1]}, [100, 100, 300, 300]),
+        ({"sweep.train.steps": [1000, 3000], "train.batch_size": 20}, [50, 150]),
+    ],
+)
+def test_a_derived_value_follows_overrides_and_sweeps(tmp_path, overrides, warmups):
+    (tmp_path / "config.py").write_text(DERIVED)
+    sweep = expand(f"{tmp_path}/config.py:rope", overrides)
+    assert [run.settings["train.warmup_steps"] for run in sweep.runs] == warmups
+    assert sweep.runs[0].settings["encoding"] == "rope" and expand(sweep.config).runs == sweep.runs
+
+
+def test_a_value_derived_from_two_axes_is_refused(tmp_path):
+    (tmp_path / "config.py").write_text(DERIVED)
+    overrides = {"sweep.train.steps": [1000, 3000], "sweep.train.batch_size": [10, 20]}
+    with pytest.raises(UsageError, match=r"warmup_steps is derived from both.*sweep\.together"):
+        expand(tmp_path / "config.py", overrides)
