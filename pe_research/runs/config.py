@@ -145,6 +145,8 @@ def read_config(source: ConfigSource) -> Any:
     if colon and (name in shipped or name.lower().endswith(".py")):
         source, arguments = name, [argument]
     path = shipped.get(str(source), Path(source).expanduser())
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Give a config file; only `sweep` takes a workdir.")
     if not path.is_file():
         if path.suffix or len(path.parts) > 1:
             raise UsageError(f"There is no config file {path}. Check the path.")

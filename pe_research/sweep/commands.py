@@ -1,7 +1,8 @@
 """`sweep` and `check`."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from pe_research.core.options import convert
 from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
 from pe_research.identity.changes import retire_changed_extensions, verdicts
-from pe_research.runs.config import ConfigSource
+from pe_research.runs.config import ConfigSource, shipped_configs
 from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.sweep.expansion import Sweep, expand
 from pe_research.sweep.launching import launch, unfinished
@@ -40,7 +41,8 @@ def run_sweep(
     """Trains and scores those of the config's runs that the workdir lacks, and writes the report.
 
     Args:
-        config: A shipped name, a Python or JSON file, a ConfigDict or a dict.
+        config: A shipped name, a Python or JSON file, a ConfigDict or a dict. Or a workdir, to
+            run every config that it has had.
         workdir: A new or empty folder or `gs://` path, or the workdir of an earlier sweep.
         overrides: Values by dotted key, such as `{"train.steps": 100}`.
         plugins: Python files that define encodings or tasks.
@@ -58,8 +60,26 @@ def run_sweep(
     changed_code = convert(changed_code, OnChange, "changed_code")
     require_rank(rank, world_size)
     most_workers = worker_limit(workers)
-    sweep = _expanded(config, overrides, store, plugins)
+    earlier = _workdir_named(config)
+    configs: Sequence[ConfigSource] = earlier.configs() if earlier else [config]
+    if not configs:
+        raise UsageError(f"{earlier} holds no config to run. Give a name or a file as the config.")
+    used = None if plugins else earlier or store
+    sweeps = [_expanded(each, overrides, store, used) for each in configs]
+    run = functools.partial(_run, store, sources, changed_code, most_workers, rank, world_size)
+    found = [run(sweep) for sweep in sweeps]
+    return dataclasses.replace(found[-1], failed=sorted({i for r in found for i in r.failed}))
 
+
+def _run(
+    store: Workdir,
+    sources: dict[str, bytes],
+    changed_code: OnChange,
+    most_workers: int,
+    rank: int,
+    world_size: int,
+    sweep: Sweep,
+) -> Results:
     with blaming_plugins():
         units, others = record_units(sweep, store, changed_code, sources)
         retired = retire_changed_extensions(units + others)  # The report would pool the others'.
@@ -85,17 +105,25 @@ def run_sweep(
     return launch(store, mine, pending, most_workers, sweep.wandb, headline, notes, results)
 
 
+def _workdir_named(config: ConfigSource) -> Workdir | None:
+    """A shipped name wins over a folder of that name."""
+    if not isinstance(config, str | Path) or not str(config) or config in shipped_configs():
+        return None
+    return Workdir.open(config) if Workdir.exists_at(config) else None
+
+
 def _expanded(
-    config: ConfigSource, overrides: Mapping[str, Any] | None, store: Workdir, plugins: Plugins
+    config: ConfigSource, overrides: Mapping[str, Any] | None, store: Workdir, used: Workdir | None
 ) -> Sweep:
+    """`used` is a workdir that may hold plug-ins which the user has forgotten to give."""
     try:
         with blaming_plugins():
             return expand(config, overrides, store)
     except UsageError as error:
-        if plugins or "Unknown" not in str(error) or not store.plugin_folder.children():
+        if not used or "Unknown" not in str(error) or not used.plugin_folder.children():
             raise
         raise UsageError(
-            f"{error} Earlier sweeps here used --plugin; {store.plugin_folder} has copies."
+            f"{error} Earlier sweeps used --plugin; {used.plugin_folder} has copies."
         ) from None
 
 

@@ -20,6 +20,11 @@ def notes_on(sweep: Sweep, units: list[Unit], pending: list[Unit], others: list[
     if not all(any(n in r.trained for n in r.tested(settings)) for r in recipes):
         notes.append("No test is in the training range, so there is no in-distribution score.")
     notes += sorted(set.intersection(*(recipe.notes(settings) for recipe in recipes)))
+    if others:
+        notes.append(
+            f"{sum(len(unit.runs) for unit in others):,} runs here are from other configs, which "
+            f"config.json leaves out. To rerun them all, give --config {others[0].workdir}."
+        )
     if lack_additions(units, others, settings):
         notes.append(
             "Some runs lack lengths or extensions that `evaluate` added to other seeds, and scores "

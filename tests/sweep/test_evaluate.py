@@ -199,6 +199,13 @@ def test_scores_stand_in_a_copy_without_weights(workdir, trained):
     assert trained and lines(workdir) > before
 
 
+def test_one_command_reruns_every_config_of_a_workdir(workdir, tmp_path):
+    evaluate(workdir, "ntk", lengths=[8], workers=1)
+    assert main(["sweep", f"--config={workdir}", f"--workdir={tmp_path}/again", "--workers=1"]) == 0
+    assert lines(tmp_path / "again") == lines(workdir) and len(status(workdir)) == 4
+    assert (tmp_path / "again/config.json").read_text() == (workdir / "config.json").read_text()
+
+
 def test_weights_that_vanish_meanwhile_are_not_trained_again(workdir, trained, monkeypatch):
     monkeypatch.setattr("pe_research.workdir.checkpoints.Checkpoints.has_whole", lambda _: True)
     (unit_of(workdir, "rope") / "weights/8.zip").unlink()
