@@ -34,6 +34,8 @@ class Shipment:
     workdir: str
     run_ids: frozenset[str]
     units: int
+    untracked: list[str]  # Those of `files` that git does not track.
+    left_behind: list[str]
 
     def archive(self) -> bytes:
         """A zip file that depends on nothing but the files' names and contents."""
@@ -46,10 +48,14 @@ class Shipment:
     def summary(self, workers: int) -> str:
         megabytes = sum(map(len, self.files.values())) / 1e6
         idle = f" {workers - self.units:,} will be idle." if workers > self.units else ""
+        lists = {"Untracked files that go": self.untracked, "Left behind": self.left_behind}
+        named = "".join(
+            f"\n{label}: {str(names)[1:-1]}." for label, names in lists.items() if names
+        )
         return (
             f"Runs: {len(self.run_ids):,}. Units: {self.units:,}. Workers: {workers:,}.{idle}\n"
             f"Snapshot: {len(self.files):,} files, {megabytes:.1f} MB. "
-            f"Revision: {self.revision or 'none'}."
+            f"Revision: {self.revision or 'none'}.{named}"
         )
 
     def verdict(self) -> int:
@@ -124,39 +130,52 @@ def prepare(arguments: Sequence[str]) -> Shipment:
         for number, path in enumerate(map(Path, sweep.plugins))
     }
     command = ["sweep", f"--config={config}", f"--workdir={workdir}"]
+    files, untracked, left_behind = _fork_files(workdir)
     return Shipment(
-        files=_fork_files(workdir) | plugins | {config: json.dumps(checked.config).encode()},
+        files=files | plugins | {config: json.dumps(checked.config).encode()},
         command=[*command, *(f"--plugin={name}" for name in plugins), *others],
         revision=provenance.revision(),
         workdir=workdir,
         run_ids=frozenset(run.id for run in checked.runs),
         units=len(planning.group(checked.runs, checked.engine.population)),
+        untracked=untracked,
+        left_behind=left_behind,
     )
 
 
-def _fork_files(workdir: str) -> dict[str, bytes]:
-    """Every file that git does not ignore, as it is now."""
-    require_program("git", "Install it.")
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+def _listed(*options: str) -> set[str]:
+    command = ["git", "ls-files", "-z", "--exclude-standard", *options]
     listing = subprocess.run(command, cwd=FORK, capture_output=True)
-    names = os.fsdecode(listing.stdout).split("\0")
-    if "pyproject.toml" not in names:
+    names = set(os.fsdecode(listing.stdout).split("\0")) - {""}
+    if "--others" in options and "pyproject.toml" not in names:
         raise UsageError(
             f"git lists no checkout in {FORK}, so there is no telling what to ship. Run `git init` "
             f"there. {os.fsdecode(listing.stderr)}".strip()
         )
+    return names
+
+
+def _fork_files(workdir: str) -> tuple[dict[str, bytes], list[str], list[str]]:
+    """The files that git does not ignore, the untracked among them, and those that must stay.
+
+    Hidden files often hold secrets, so only tracked ones go. A link goes only if its target does.
+    """
+    require_program("git", "Install it.")
+    names, tracked, root = _listed("--cached", "--others"), _listed("--cached"), FORK.resolve()
     results = Path(workdir).resolve()
-    sizes = {
-        name: (FORK / name).stat().st_size
-        for name in names
-        if (FORK / name).is_file() and not (FORK / name).is_relative_to(results)
+    names = {
+        n for n in names if os.path.lexists(root / n) and not (root / n).is_relative_to(results)
     }
+    safe = {root / name for name in names if name in tracked or "/." not in f"/{name}"}
+    paths = {n: root / n for n in names if root / n in safe and (root / n).is_file()}
+    sizes = {name: path.stat().st_size for name, path in paths.items() if path.resolve() in safe}
     if sum(sizes.values()) > _LARGEST_SNAPSHOT:
         raise UsageError(
             f"The snapshot would be over {_LARGEST_SNAPSHOT / 1e6:.0f} MB. Add data and results to "
             f".gitignore; the largest file is {max(sizes, key=sizes.__getitem__)}."
         )
-    return {name: (FORK / name).read_bytes() for name in sizes}
+    files = {name: paths[name].read_bytes() for name in sizes}
+    return files, sorted(files.keys() - tracked), sorted(names - files.keys())
 
 
 def tpu_isolation(chips: int) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+import subprocess
 import zipfile
 
 import pytest
@@ -28,6 +29,23 @@ def test_the_snapshot_is_the_fork_as_it_is_now(fork, tmp_path):
     assert (archive.read("jax.py"), archive.read("new\nfile")) == (b"edited", b"new")
     tops = {name.split("/")[0] for name in archive.namelist()}
     assert "pe_research" in tops and not tops & {".git", "out", "results", "requirements.txt"}
+
+
+def test_hidden_files_and_links_to_what_stays_are_left_behind(fork, tmp_path):
+    secrets = [".env", "deep/.aws/credentials", "out/ignored", "../outside", "../folder/file"]
+    write(fork, dict.fromkeys(secrets, "secret"))
+    links = {"a": "../outside", "b": ".env", "c": "out/ignored", "d": "../folder", "e": "jax.py"}
+    (fork / "tracked").symlink_to("../outside")
+    subprocess.run(["git", "add", "tracked"], cwd=fork, check=True)
+    for name, target in links.items():
+        (fork / name).symlink_to(target)
+    write(fork, {"new.py": "new"})
+    shipment = shipping.prepare(["--config=quickstart", "--workdir=w"])
+    assert b"secret" not in shipment.files.values() and ".gitignore" in shipment.files
+    assert shipment.summary(1).splitlines()[2:] == [
+        "Untracked files that go: 'e', 'new.py'.",
+        "Left behind: '.env', 'a', 'b', 'c', 'd', 'deep/.aws/credentials', 'tracked'.",
+    ]
 
 
 def test_a_config_needs_nothing_that_stays_behind(fork, tmp_path, monkeypatch):
