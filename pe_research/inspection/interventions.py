@@ -140,7 +140,7 @@ def padding_pattern(
 def answered(
     model: Model, weights: Weights, example: Example, ctx: Context, slots: Int[Array, "R"]
 ) -> dict[str, Array]:
-    """Whether the model's own answer is right in every scored token."""
+    """Whether the model's own answer is right in every scored token, and its largest logit."""
     targets, _, scored = answer_of(example, len(slots))
-    answer = model.predict(weights, example, ctx, len(slots))[1]
-    return {"right": jnp.all(~scored | (answer == targets))}
+    logits, answer = model.predict(weights, example, ctx, len(slots))
+    return {"right": jnp.all(~scored | (answer == targets)), "largest": abs(logits).max()}

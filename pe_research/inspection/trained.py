@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -14,7 +13,7 @@ from pe_research.core import Context, Count, Example, Natural, NonNegative, Usag
 from pe_research.core.options import convert
 from pe_research.inspection.activations import PUBLIC, activations
 from pe_research.models import Model, Weights
-from pe_research.models.answering import Decoder
+from pe_research.models.answering import Decoder, likeliest
 from pe_research.training.recipe import Prompt, Recipe
 
 _QUERY_BLOCK = 256
@@ -65,7 +64,13 @@ class TrainedModel:
         example, first = recipe.example_of(prompt, (), blanks=count)
         draw = np.int32(first), np.float32(temperature), np.int32(seed)
         ids = _continued(model, self._random_positions, recipe, self.weights, example, *draw)
-        return recipe.continuation(prompt, np.asarray(ids)[first:].tolist())
+        sampled = np.asarray(ids)[first:].tolist()
+        if -1 in sampled:
+            raise UsageError(
+                f"The model's logits are not finite on an input of {first + count:,} tokens. Try "
+                "a shorter prompt or fewer tokens."
+            )
+        return recipe.continuation(prompt, sampled)
 
     def _example(self, prompt: Prompt, answer: Sequence[int]) -> Example:
         kind = self._recipe.model_settings.kind
@@ -117,7 +122,7 @@ def _continued(
 
     def choose(slot: Int[Array, ""], logits: Float[Array, "classes"]) -> Int[Array, ""]:
         noise = jax.random.gumbel(make_key(seed, "sample", slot), logits.shape)
-        return jnp.argmax(logits + temperature * noise)
+        return likeliest(logits + temperature * noise)
 
     ctx = _context(model, random_positions, example)
     return model.generate(

@@ -33,6 +33,11 @@ def answer_of(
     return cut(example.tokens), cut(example.is_trained), cut(example.scored)
 
 
+def likeliest(logits: Float[Array, "*R classes"]) -> Int[Array, "*R"]:
+    """The argmax, or -1 where a logit is not finite. The argmax of NaN would pass for token 0."""
+    return jnp.where(jnp.isfinite(logits).all(-1), logits.argmax(-1), -1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Model(abc.ABC):
     """A Transformer and the way it answers. Its methods are pure, and take one example."""
@@ -111,9 +116,9 @@ class Model(abc.ABC):
     def predict(
         self, weights: Weights, example: Example, ctx: Context, slots: int
     ) -> tuple[Float[Array, "slots classes"], Int[Array, "slots"]]:
-        """`logits`, and the model's own answer, made with no sight of the true one."""
+        """`logits`, and the model's own answer, made without the true one. See `likeliest`."""
         logits = self.logits(weights, example, ctx, slots)
-        return logits, logits.argmax(-1)
+        return logits, likeliest(logits)
 
     def sharpness(self, weights: Weights, example: Example, ctx: Context) -> Sharpness[Array]:
         """Of the attention in the pass that `logits` makes, as a mean over the layers."""
@@ -222,7 +227,7 @@ class Decoder(Model):
         self, weights: Weights, example: Example, ctx: Context, slots: int
     ) -> Int[Array, "slots"]:
         def greedy(slot: Array, logits: Array) -> Array:
-            return jnp.where(example.is_known[slot], example.tokens[slot], logits.argmax())
+            return jnp.where(example.is_known[slot], example.tokens[slot], likeliest(logits))
 
         ctx = self._without_answer(example, ctx)
         ids = self.generate(weights, ctx, example.answer_start, greedy)

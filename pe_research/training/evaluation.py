@@ -78,7 +78,8 @@ class Evaluator:
     ) -> list[Score]:
         """Scores stacked weights, by default in the first mode. Padded sizes share a program."""
         buckets = [sizes] if self.recipe.pads else [[size] for size in sizes]
-        return [s for bucket in buckets for s in self._score(weights, bucket, report, eval_mode)]
+        score = functools.partial(self._score, weights, report=report, eval_mode=eval_mode)
+        return [each for bucket in buckets for each in _unharmed_by_padding(score, bucket)]
 
     def _score(
         self,
@@ -125,3 +126,24 @@ class Evaluator:
             count = self.recipe.scoring_batch(bucket, self.settings)
             self._programs[bucket] = fit(compile_for, members, count, self._budget)
         return self._programs[bucket]
+
+
+def _unharmed_by_padding(
+    score: Callable[[Sequence[InputSize]], list[Score]], sizes: Sequence[InputSize]
+) -> list[Score]:
+    """NaN in the padding spreads to the real tokens, so such sizes are scored again with less."""
+
+    def failures(scores: list[Score], size: InputSize) -> np.ndarray:
+        return np.array([s.counts.get("non_finite", 0) for s in scores if s.size == size]) > 0
+
+    scores = score(sizes)
+    suspects = [size for size in sorted(sizes)[:-1] if failures(scores, size).any()]
+    if not suspects:
+        return scores
+    shortest, *others = suspects
+    again = score([shortest])
+    if (failures(again, shortest) != failures(scores, shortest)).any():
+        for half in filter(None, [others[: len(others) // 2], others[len(others) // 2 :]]):
+            again += _unharmed_by_padding(score, half)
+    redone = {each[:2]: each for each in again}
+    return [redone.get(each[:2], each) for each in scores]

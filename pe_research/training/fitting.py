@@ -177,7 +177,8 @@ class _Probe:
     report: Callable[[], None]
 
     def loss(self, params: Params) -> float:
-        return float(self._run(self.long.loss, params))
+        loss = float(self._run(self.long.loss, params))
+        return np.inf if np.isnan(loss) else loss  # The argmin of a search would choose NaN.
 
     def gradient(self, params: Params, batch: int) -> Params:
         return self._run(self.long.gradient, params, batch)

@@ -16,7 +16,7 @@ from pe_research.core import Context, Encoding, Example, Setup, UsageError
 from pe_research.core.composition import compose
 from pe_research.core.resolution import Resolution
 from pe_research.models import Model, ModelSettings, Weights, build_model
-from pe_research.models.answering import answer_of
+from pe_research.models.answering import answer_of, likeliest
 from pe_research.models.transformer import LARGE_VOCAB
 from pe_research.tasks import Task
 from pe_research.training.devices import Placement
@@ -252,33 +252,39 @@ class Recipe(abc.ABC):
         self, slots: int, at_once: int, model: Model, weights: Weights, example: Example,
         ctx: Context,
     ) -> Float[Array, "..."]:  # fmt: skip
-        """One example's tokens right, tokens scored, whether all are right, and its loss."""
-        targets, _, scored = answer_of(example, slots)
+        """What `scores` needs of one example."""
+        targets, trained, scored = answer_of(example, slots)
         logits, answer = model.predict(weights, example, ctx, slots)
+        non_finite = jnp.any((trained | scored) & ((answer < 0) | (likeliest(logits) < 0)))
         right = jnp.sum(scored & (answer == targets))
-        loss = model.loss_and_counts(logits, example)[0]
-        return jnp.array([right, scored.sum(), right == scored.sum(), loss])
+        exact = (right == scored.sum()) & ~non_finite
+        loss = jnp.where(non_finite, jnp.nan, model.loss_and_counts(logits, example)[0])
+        nats = jnp.where(trained.any(), loss * trained.sum(), 0)
+        return jnp.array([right, scored.sum(), exact, loss, nats, non_finite, trained.sum()])
 
     def totals(
         self, case: Case, settings: EvalSettings, feed: Feed, measure: Measure
     ) -> Float[np.ndarray, "P ..."]:
-        """The sums of `measure` over a case's examples."""
+        """The sums of `measure` over a case's examples, and then its ranges."""
         length = int(case.size) if self.axis == "length" else 0  # Resolutions share their images.
         firsts = range(0, settings.examples, self.scoring_batch(case.size, settings))
         places = [place_of(settings.seed, case.split, length, first) for first in firsts]
         rows = np.concatenate([measure(feed.make(place), place) for place in places], 1)
-        return rows[:, : settings.examples].sum(1, dtype=np.float64)
+        rows = rows[:, : settings.examples]
+        return np.stack([rows.sum(1, dtype=np.float64), np.ptp(rows, 1)], 1)
 
     def scores(
         self, case: Case, settings: EvalSettings, totals: Float[np.ndarray, "P ..."]
     ) -> list[Score]:
-        right, scored, exact, loss = totals.T
+        right, scored, exact, loss, nats, non_finite, trained = totals[:, 0].T
         metrics = {
             "accuracy": right / scored,
             "exact_match": exact / settings.examples,
             "loss": loss / settings.examples,
         }
-        return [Score(case.split, case.size, metrics)]
+        if totals[:, 1, -1].any():  # The examples differ in their number of trained tokens.
+            metrics |= {"loss": nats / trained, "loss_per_example": metrics["loss"]}
+        return [Score(case.split, case.size, metrics, counts={"non_finite": non_finite})]
 
     # Estimates, for buckets, shares and `plan`.
 

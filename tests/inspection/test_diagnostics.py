@@ -496,5 +496,5 @@ def bare():
 def test_activations_that_are_not_finite_are_not_drawn():
     model = model_of("alibi")
     model.weights["embedding"][:] = np.nan
-    for name in ("attention_maps", "attention_by_length"):
+    for name in ("attention_maps", "attention_by_length", "causal_pattern", "bf16_drift"):
         assert "not finite" in reason(subject_of(model, lengths=(3,)), name)

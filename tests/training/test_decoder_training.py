@@ -48,8 +48,10 @@ def test_a_model_with_constant_logits_has_the_loss_gradient_and_scores_that_coun
     expected = {
         "accuracy": right[batch.scored].mean(),
         "exact_match": right.all(1, where=batch.scored).mean(),
-        "loss": nats.mean(1, where=trained).mean(),
+        "loss": nats[trained].mean(),
     }
+    if task in ("flip_flop", "frame_lookup"):
+        expected["loss_per_example"] = nats.mean(1, where=trained).mean()
     assert {name: v.item() for name, v in score.metrics.items()} == pytest.approx(expected, 1e-5)
 
     def loss(bias):

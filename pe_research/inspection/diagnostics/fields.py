@@ -11,7 +11,7 @@ from pe_research.core.context import Context
 from pe_research.core.example import Example
 from pe_research.encodings.fields.features import InputFeatures
 from pe_research.inspection.charts import Heat, Lines, tidy
-from pe_research.inspection.diagnostics.subject import Subject, require
+from pe_research.inspection.diagnostics.subject import Subject, finite, require
 from pe_research.inspection.page import Finding
 from pe_research.training.modalities.fields import FieldRecipe, point_example
 
@@ -37,7 +37,8 @@ def _on_a_slice(subject: Subject, axes: int) -> tuple[tuple[int, ...], Example, 
 
 def fitted_field(subject: Subject) -> Finding:
     grid, example, ctx = _on_a_slice(subject, 2)
-    fitted = subject.reader.model.logits(subject.reader.weights, example, ctx, 0).clip(0, 1)
+    fitted = np.asarray(subject.reader.model.logits(subject.reader.weights, example, ctx, 0))
+    fitted = finite({"values": fitted})["values"].clip(0, 1)
     values = np.array([example.values, fitted]).mean(-1).reshape(2, *grid)
     caption = "The true field and the model's, as a mean over channels."
     if len(grid) == 1:

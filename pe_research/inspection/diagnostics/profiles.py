@@ -29,6 +29,7 @@ def bias_profile(subject: Subject) -> Finding:
     reader, charts = subject.reader, dict[str, Chart]()
     found = reader.measure(interventions.profiles, reader.examples, subject.few, reader.rows)
     for term in terms:
+        finite({term: found[term][found["visible"] & (found[term] != -np.inf)]})
         table = by_offset(subject, found[term], found["visible"], term)
         heads = table.groupby(["layer", "head"])[term]
         size = table[term].abs()

@@ -30,7 +30,7 @@ def lost_in_the_middle(subject: Subject) -> Finding:
     slots, right = np.arange(recipe.answer_slots(reader.size)), []
     for depth in depths:
         batch = jax.device_get(recipe.shifted(depth).validation_batch(reader.size, _EXAMPLES))
-        right.append(reader.measure(answered, batch, _EXAMPLES, slots)["right"])
+        right.append(finite(reader.measure(answered, batch, _EXAMPLES, slots))["right"])
     found = measures.lost_in_the_middle(np.stack(right))
     columns = {"exact_match": found.accuracy, "low": found.low, "high": found.high}
     table = pd.DataFrame({"depth": depths, **columns})

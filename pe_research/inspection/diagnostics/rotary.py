@@ -9,7 +9,7 @@ from pe_research.analysis import diagnostics as measures
 from pe_research.analysis.diagnostics.arrays import ratio
 from pe_research.analysis.diagnostics.rotary import MASSIVE
 from pe_research.inspection.charts import Heat, Lines, tidy
-from pe_research.inspection.diagnostics.subject import Subject, listed, require
+from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
 from pe_research.inspection.interventions import shifted_attention
 from pe_research.inspection.page import Finding
 
@@ -103,7 +103,7 @@ def bf16_drift(subject: Subject) -> Finding:
 
     def attend(shift: int, rounded: str) -> dict[str, np.ndarray]:
         options = reader.rows, np.float32(shift), np.array(_ROUNDED[rounded], bool)
-        return reader.measure(shifted_attention, reader.examples, count, *options)
+        return finite(reader.measure(shifted_attention, reader.examples, count, *options))
 
     moved = np.abs(attend(0, "float32")["attention"] - attend(_FIRST_SHIFT, "float32")["attention"])
     # Sharp heads on long inputs may pass the limit by rounding alone. A class token never shifts.

@@ -8,7 +8,7 @@ from pe_research.analysis.diagnostics.arrays import ratio
 from pe_research.analysis.diagnostics.attention import without_diagonals
 from pe_research.analysis.diagnostics.states import ABOVE_NOISE
 from pe_research.inspection.charts import Heat, Lines, tidy
-from pe_research.inspection.diagnostics.subject import Subject, listed, require
+from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
 from pe_research.inspection.page import Finding
 from pe_research.inspection.reader import taking
 
@@ -128,6 +128,7 @@ def causal_pattern(subject: Subject) -> Finding:
     total, count = np.zeros(()), np.zeros(())
     for chunk in reader.chunks(taking("logits"), subject.shuffled, reader.count, rows):
         logits = chunk["logits"][..., rows]
+        finite({"logits": logits[logits != -np.inf]})
         total = total + np.where(np.isfinite(logits), logits, 0).sum((0, 2))
         count = count + np.isfinite(logits).sum((0, 2))
     own = _pattern(ratio(total, count), rows, subject.layer_names)

@@ -157,17 +157,22 @@ class FieldRecipe(Recipe):
     def measure(
         self, slots: int, at_once: int, model: Model, weights: Weights, example: Example,
         ctx: Context,
-    ) -> Float[Array, "2"]:  # fmt: skip
-        """If the point counts, its mean squared error and 1. Values are clipped to 0..1."""
-        values = model.logits(weights, example, ctx, slots).clip(0, 1)
-        return example.scored * jnp.array([model.loss_and_counts(values, example)[0], 1])
+    ) -> Float[Array, "3"]:  # fmt: skip
+        """If the point counts: its mean squared error, 1, and whether it is not finite.
+
+        Values are clipped to 0..1, and a point that is not finite has the largest error.
+        """
+        values = model.logits(weights, example, ctx, slots)
+        error, finite = model.loss_and_counts(values.clip(0, 1), example)[0], jnp.isfinite(values)
+        return example.scored * jnp.array([jnp.where(finite.all(), error, 1), 1, ~finite.all()])
 
     def scores(
-        self, case: Case, settings: EvalSettings, totals: Float[np.ndarray, "P 2"]
+        self, case: Case, settings: EvalSettings, totals: Float[np.ndarray, "P 2 3"]
     ) -> list[Score]:
-        error = totals[:, 0] / totals[:, 1]
-        psnr = -10 * np.log10(np.maximum(error, _LEAST_ERROR))
-        return [Score(case.split, case.size, {"psnr": psnr, "loss": error})]
+        errors, points, non_finite = totals[:, 0].T
+        loss = errors / points
+        metrics = {"psnr": -10 * np.log10(np.maximum(loss, _LEAST_ERROR)), "loss": loss}
+        return [Score(case.split, case.size, metrics, counts={"non_finite": non_finite})]
 
 
 @cached_by_task

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Example, UsageError
 from pe_research.models import Model, Weights
+from pe_research.models.answering import likeliest
 from pe_research.tasks import TextTask
 from pe_research.tasks.image_task import generator
 from pe_research.tasks.task import Stream
@@ -29,9 +30,9 @@ _TOKENS_PER_EXAMPLE = 64
 _TOKENS_PER_BATCH = 4096
 _POSITION_BINS = 32
 
-# For each member and each position in the window: nats, tokens right, bytes, tokens, and the
-# bigram's nats.
-Sums = Float[np.ndarray, "P 5 n"]
+# For each member and each position in the window: nats, tokens right, tokens with logits that are
+# not finite, bytes, tokens, and the bigram's nats.
+Sums = Float[np.ndarray, "P 6 n"]
 
 
 def text_example(task: TextTask, marker: int, window: Int[Array, "n"]) -> Example:
@@ -110,10 +111,12 @@ class TextRecipe(HostRecipe):
         )
         if needed > self._held_out():
             or_tokens = " or eval.tokens" if settings.tokens else ""
+            left_out = self.task.left_out
+            leak = f" {left_out:,} were left out, since they occur in training." if left_out else ""
             raise UsageError(
                 f"{self.task.spec} is too short for the test length {length:,}: scoring needs "
-                f"{needed:,} held-out tokens, and it has {self._held_out():,}. Use more text, hold "
-                f"more of it out, or lower eval.lengths{or_tokens}."
+                f"{needed:,} held-out tokens, and it has {self._held_out():,}.{leak} Use more "
+                f"text, hold more of it out, or lower eval.lengths{or_tokens}."
             )
 
     def check_size(self, size: InputSize) -> None:
@@ -192,15 +195,15 @@ class TextRecipe(HostRecipe):
     def measure(
         self, slots: int, at_once: int, model: Model, weights: Weights, example: Example,
         ctx: Context,
-    ) -> Float[Array, "2 n"]:  # fmt: skip
-        """Each token's loss in nats, and whether it was the likeliest."""
+    ) -> Float[Array, "3 n"]:  # fmt: skip
+        """Each token's loss in nats, whether it is right, and whether a logit is not finite."""
         window = example.tokens[-slots:]
         if not self.large_vocab:
-            return _loss_and_hits(model.logits(weights, example, ctx, slots), window)
+            return _measured(model.logits(weights, example, ctx, slots), window)
         logits = model.logits_by_slot(weights, example, ctx, slots)
         rows = max(1, HEAD_BLOCK // (at_once * model.output_vocab))
         return jax.lax.map(
-            lambda at: _loss_and_hits(logits(at), window[at]), jnp.arange(slots), batch_size=rows
+            lambda at: _measured(logits(at), window[at]), jnp.arange(slots), batch_size=rows
         ).T
 
     def totals(self, case: Case, settings: EvalSettings, feed: Feed, measure: Measure) -> Sums:
@@ -224,11 +227,10 @@ class TextRecipe(HostRecipe):
     def scores(self, case: Case, settings: EvalSettings, totals: Sums) -> list[Score]:
         """Non-overlapping windows also score each run of positions, named by its last from 1."""
         length = totals.shape[-1]
-        scores, width = [Score(case.split, length, _metrics(totals))], -(-length // _POSITION_BINS)
+        scores, width = [_score(case, totals)], -(-length // _POSITION_BINS)
         for first in range(0, length, width) if case.eval_mode == "non_overlapping" else ():
-            metrics = _metrics(totals[..., first : first + width])
-            kept = {name: metrics[name] for name in ("loss", "bits_per_byte")}
-            scores.append(Score(case.split, length, kept, position=min(first + width, length)))
+            last = min(first + width, length)
+            scores.append(_score(case, totals[..., first:last], position=last))
         return scores
 
     def report_size(self, settings: EvalSettings) -> tuple[int, float]:
@@ -244,24 +246,20 @@ def _cut(stream: Int[np.ndarray, "N"], starts: Int[np.ndarray, "B"], length: int
     return np.asarray(stream[starts[:, None] + np.arange(length)], np.int32)
 
 
-def _loss_and_hits(
-    logits: Float[Array, "*n vocab"], targets: Int[Array, "*n"]
-) -> Float[Array, "2 *n"]:
+def _measured(logits: Float[Array, "*n vocab"], targets: Int[Array, "*n"]) -> Float[Array, "3 *n"]:
     loss = optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-    return jnp.stack([loss, logits.argmax(-1) == targets])
+    answer = likeliest(logits)
+    return jnp.stack([jnp.where(answer < 0, jnp.nan, loss), answer == targets, answer < 0])
 
 
-def _metrics(sums: Sums) -> dict[str, Float[np.ndarray, "P"]]:
-    nats, right, size, tokens, bigram = sums.sum(-1).T
-    with np.errstate(over="ignore"):
-        perplexity = np.exp(nats / tokens)
-    return {
-        "loss": nats / tokens,
-        "perplexity": perplexity,
-        "bits_per_byte": nats / size / math.log(2),
-        "accuracy": right / tokens,
-        "bigram_bits_per_byte": bigram / size / math.log(2),
-    }
+def _score(case: Case, sums: Sums, position: int | None = None) -> Score:
+    nats, right, non_finite, size, tokens, bigram = sums.sum(-1).T
+    metrics = {"loss": nats / tokens, "bits_per_byte": nats / size / math.log(2)}
+    if position is None:
+        with np.errstate(over="ignore"):
+            metrics["perplexity"] = np.exp(nats / tokens)
+        metrics |= {"accuracy": right / tokens, "bigram_bits_per_byte": bigram / size / math.log(2)}
+    return Score(case.split, case.size, metrics, position, {"non_finite": non_finite})
 
 
 @cached_by_task
