@@ -1,15 +1,22 @@
 """The task contract: a sampler of prompts and a solver, both pure JAX for one example."""
 
 import dataclasses
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, TypeVar
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Self, TypeVar, get_args
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
+from pe_research.core.caching import digest
 from pe_research.core.spec import Named
+from pe_research.errors import UsageError
 
 Length = TypeVar("Length", int, Int[Array, ""])
 Stream = Literal["train", "validation", "test"]
+_SHIPPED = ("chomsky", "decoder", "fields", "graphs", "text", "vision")  # Folders of this package.
 
 
 class Problem(NamedTuple):
@@ -40,6 +47,8 @@ class Task(Named):
     shift_axis: ClassVar[str] = ""
     shifts: ClassVar[tuple[float, ...]] = ()
 
+    _split: Stream = dataclasses.field(default="train", kw_only=True, repr=False)
+
     if TYPE_CHECKING:  # A task sets each of these as a class attribute, or as a property.
 
         @property
@@ -54,9 +63,48 @@ class Task(Named):
         return 1 / self.output_vocab
 
     @property
+    def split(self) -> Stream:
+        """What the examples are for. A task that reads data must keep the three apart."""
+        return self._split
+
+    def serving(self, split: Stream) -> Self:
+        """The task with that `split`. Each is made once, so it reads its data once."""
+        copies = vars(self).setdefault("_copies", {self._split: self})
+        if split not in copies:
+            copies[split] = dataclasses.replace(self, _split=split)
+        return copies[split]
+
+    @property
+    def data_files(self) -> Sequence[str | Path]:
+        """The files or folders that the task reads. Their contents make its `fingerprint`."""
+        return ()
+
+    @property
     def fingerprint(self) -> str:
         """A digest of the data that the task reads, if any. It is part of a run's identity."""
-        return ""
+        return self._files_digest
+
+    @functools.cached_property
+    def _files_digest(self) -> str:
+        listed = [self.serving(split).data_files for split in get_args(Stream)]
+        names = [n for each in listed for n in ([each] if isinstance(each, str | Path) else each)]
+        contents = []
+        for path in dict.fromkeys(Path(name).expanduser() for name in names):
+            for file in sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]:
+                try:
+                    with file.open("rb") as opened:
+                        contents.append(hashlib.file_digest(opened, "sha256").hexdigest())
+                except OSError as error:
+                    raise UsageError(
+                        f"Cannot read {file}, the data of {self.spec}: {error.strerror}. Check "
+                        "the path."
+                    ) from None
+        return digest(contents) if names else ""
+
+    @property
+    def is_shipped(self) -> bool:
+        """Whether the package's tests vouch for its examples, and for its `fingerprint`."""
+        return type(self).__module__.startswith(tuple(f"{__package__}.{n}." for n in _SHIPPED))
 
     @property
     def left_out(self) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,12 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.core import Example, make_key
+from pe_research.tasks import Task
 from pe_research.training.data import length_at, per_example
 from pe_research.training.devices import Placement
 from pe_research.training.settings import Split, TrainSettings
 
+Made = TypeVar("Made")
 CHUNK_STEPS = 32
 SPLITS: tuple[Split, ...] = ("validation", "test")
 
@@ -71,10 +73,17 @@ def generated_batches(batch: Callable[[Place], Example], placement: Placement) -
     return Feed(program, program.eval_shape(np.zeros(4, np.int32)))
 
 
-def cached_by_task(make: Callable[..., Feed]) -> Callable[..., Feed]:
-    """Tasks with equal options are equal, though each may have read other data.
+def cached_by_task(make: Callable[..., Made]) -> Callable[..., Made]:
+    """Caches a function of a task and other values.
 
-    A feed holds on to its task, so no other can get the same `id`, and only a few are kept.
+    Tasks with equal options are equal, though each may have read other data, so one that could
+    have is told apart by `id`. The cache holds on to it, so no other gets that, and keeps few.
     """
-    cached = functools.lru_cache(8)(lambda _, *arguments: make(*arguments))
-    return lambda task, *rest: cached(id(task), task, *rest)
+    by_value = functools.cache(make)
+    by_identity = functools.lru_cache(16)(lambda _, *arguments: make(*arguments))
+
+    def cached(task: Task, *rest: Any) -> Made:
+        has_no_data = task.is_shipped and not task.fingerprint
+        return by_value(task, *rest) if has_no_data else by_identity(id(task), task, *rest)
+
+    return cached

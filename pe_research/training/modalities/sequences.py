@@ -2,9 +2,8 @@
 
 import bisect
 import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,17 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.core import Example, UsageError, derive, make_key
 from pe_research.tasks import Task
+from pe_research.tasks.task import Stream
 from pe_research.training.data import checked_ids, example_keys, per_example, unpadded_example
 from pe_research.training.devices import Placement
-from pe_research.training.feeds import Feed, generated_batches, generated_chunks, stream_key
+from pe_research.training.feeds import (
+    SPLITS,
+    Feed,
+    cached_by_task,
+    generated_batches,
+    generated_chunks,
+    stream_key,
+)
 from pe_research.training.recipe import InputSize, Prompt, Recipe
 from pe_research.training.settings import TrainSettings
 
@@ -31,8 +38,9 @@ class SequenceSampler:
     blank: int
 
     @classmethod
-    def of(cls, recipe: Recipe, capacity: int, batch_size: int) -> "SequenceSampler":
-        return cls(recipe.task, capacity, batch_size, recipe.model.separators, recipe.model.blank)
+    def of(cls, recipe: Recipe, capacity: int, batch_size: int, split: Stream = "train") -> Self:
+        model = recipe.model
+        return cls(recipe.task.serving(split), capacity, batch_size, model.separators, model.blank)
 
     def example(self, key: PRNGKeyArray, n: Int[Array, ""]) -> Example:
         task = self.task
@@ -76,20 +84,23 @@ class SequenceRecipe(Recipe):
 
     def training_feed(self, placement: Placement) -> Feed:
         sampler = SequenceSampler.of(self, self.train.max_length, self.train.batch_size)
-        return _chunks(sampler, self.task.fingerprint, self.train, placement)
+        return _chunks(self.task, sampler, self.train, placement)
 
     def scoring_feed(
         self, size: InputSize, eval_mode: Any, batch_size: int, placement: Placement
     ) -> Feed:
-        sampler = SequenceSampler.of(self, int(size), batch_size)
-        return _batches(sampler, self.task.fingerprint, placement)
+        def feed(split: Stream) -> Feed:
+            sampler = SequenceSampler.of(self, int(size), batch_size, split)
+            return _batches(self.task, sampler, placement)
+
+        return Feed(lambda place: feed(SPLITS[place[1]]).make(place), feed("test").shapes)
 
     def validation_batch(self, size: InputSize, count: int) -> Example:
-        sampler = SequenceSampler.of(self, int(size), count)
+        sampler = SequenceSampler.of(self, int(size), count, "validation")
         return jax.jit(lambda n: sampler.batch(make_key(0, "inspection"), n))(np.int32(size))
 
     def fitting_batch(self, size: InputSize, keys: PRNGKeyArray, number: int) -> Example:
-        return _fitting_batch(SequenceSampler.of(self, int(size), 1), self.task.fingerprint, keys)
+        return _from_keys(self.task, SequenceSampler.of(self, int(size), 1, "validation"))(keys)
 
     def shuffled(self, batch: Example) -> Example:
         """Separators and blanks would give position away, so tokens are drawn from the batch's."""
@@ -123,23 +134,22 @@ class SequenceRecipe(Recipe):
         return unpadded_example(jnp.asarray(tokens), start, tags), size - blanks
 
 
-# Equal tasks may have read other data, so the next three also take the task's fingerprint.
-@functools.cache
-def _chunks(sampler: SequenceSampler, _: str, train: TrainSettings, placement: Placement) -> Feed:
+@cached_by_task
+def _chunks(_: Task, sampler: SequenceSampler, train: TrainSettings, placement: Placement) -> Feed:
     return generated_chunks(sampler.batch, train, placement)
 
 
-@functools.cache
-def _batches(sampler: SequenceSampler, _: str, placement: Placement) -> Feed:
+@cached_by_task
+def _batches(_: Task, sampler: SequenceSampler, placement: Placement) -> Feed:
     return generated_batches(lambda at: sampler.batch(stream_key(at), at[2], at[3]), placement)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _fitting_batch(sampler: SequenceSampler, _: str, keys: PRNGKeyArray) -> Example:
+@cached_by_task
+def _from_keys(_: Task, sampler: SequenceSampler) -> Callable[[PRNGKeyArray], Example]:
     def one(key: PRNGKeyArray) -> Example:
         return sampler.example(derive(key, "data"), jnp.asarray(sampler.capacity))
 
-    return jax.vmap(one, 0, per_example())(keys)
+    return jax.jit(jax.vmap(one, 0, per_example()))
 
 
 def _nominal_length(task: Task, tokens: int) -> int:
