@@ -1,6 +1,7 @@
 """What batches of every modality share: their axes, their keys and their lengths."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -73,6 +74,25 @@ def chosen(batch: Example, numbers: Int[Array, "b"]) -> Example:
 def some(batch: Example, numbers: Any) -> Example:
     """The examples of a batch that `numbers` indexes."""
     return jax.tree.map(jax.tree.map, per_example(lambda a: a[numbers], lambda a: a), batch)
+
+
+def batch_at(chunk: Example, slot: int) -> Example:
+    """The first member's batch at one step of a chunk."""
+    return jax.tree.map(jax.tree.map, per_example(lambda a: a[slot, 0], lambda a: a[slot]), chunk)
+
+
+def contents(batch: Example) -> list[bytes]:
+    """For each example of a batch on the host, bytes that are equal just if the examples are."""
+    arrays = [batch.tokens, *(batch.tags[name] for name in sorted(batch.tags))]
+    if batch.points is not None:  # Its tags are computed from it, and may round otherwise.
+        arrays = [batch.points]
+    images = [] if batch.patches is None else [batch.patches]
+    return row_bytes([*(array[:, : batch.length] for array in arrays), *images])
+
+
+def row_bytes(arrays: Sequence[Any]) -> list[bytes]:
+    rows = np.hstack([np.ascontiguousarray(a).reshape(len(a), -1).view(np.uint8) for a in arrays])
+    return rows.view(f"V{rows.shape[1]}").ravel().tolist()
 
 
 def trimmed(example: Example, size: int) -> Example:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from pe_research.core import Dims, Encoding, Example, make_key
 from pe_research.core.composition import compose
 from pe_research.models import ModelSettings, build_model
-from pe_research.training.data import per_example
+from pe_research.training.data import batch_at
 from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.evaluation import evaluation_model
 from pe_research.training.recipe import HEAD_BLOCK, Recipe
@@ -67,8 +67,7 @@ def batch_shapes(recipe: Recipe) -> Example:
     chunk = recipe.training_feed(
         Placement.of(1, recipe.train.batch_size, DeviceBudget(math.inf))
     ).shapes
-    first = per_example(lambda a: a[0, 0], lambda a: a[0])
-    return jax.eval_shape(lambda chunk: jax.tree.map(jax.tree.map, first, chunk), chunk)
+    return jax.eval_shape(lambda chunk: batch_at(chunk, 0), chunk)
 
 
 @functools.cache

@@ -164,6 +164,11 @@ class Recipe(abc.ABC):
         """Batches do not depend on the encoding, so what makes them is cached under this."""
         return dataclasses.replace(self, encoding=compose(), extended_last=False)
 
+    @property
+    def splits_may_overlap(self) -> bool:
+        """False if whatever is trained on is left out of the held-out splits."""
+        return True
+
     @abc.abstractmethod
     def training_feed(self, placement: Placement) -> Feed:
         """`make(seeds, first, stop)` gives a chunk of batches for each seed."""
@@ -262,13 +267,17 @@ class Recipe(abc.ABC):
         nats = jnp.where(trained.any(), loss * trained.sum(), 0)
         return jnp.array([right, scored.sum(), exact, loss, nats, non_finite, trained.sum()])
 
+    def places(self, split: Split, size: InputSize, settings: EvalSettings) -> list[Place]:
+        """What names each batch of a score."""
+        length = int(size) if self.axis == "length" else 0  # Resolutions share their images.
+        firsts = range(0, settings.examples, self.scoring_batch(size, settings))
+        return [place_of(settings.seed, split, length, first) for first in firsts]
+
     def totals(
         self, case: Case, settings: EvalSettings, feed: Feed, measure: Measure
     ) -> Float[np.ndarray, "P ..."]:
         """The sums of `measure` over a case's examples, and then its ranges."""
-        length = int(case.size) if self.axis == "length" else 0  # Resolutions share their images.
-        firsts = range(0, settings.examples, self.scoring_batch(case.size, settings))
-        places = [place_of(settings.seed, case.split, length, first) for first in firsts]
+        places = self.places(case.split, case.size, settings)
         rows = np.concatenate([measure(feed.make(place), place) for place in places], 1)
         rows = rows[:, : settings.examples]
         return np.stack([rows.sum(1, dtype=np.float64), np.ptp(rows, 1)], 1)

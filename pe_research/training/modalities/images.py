@@ -75,6 +75,10 @@ class ImageRecipe(HostRecipe):
         return self.model_settings.patch
 
     @property
+    def splits_may_overlap(self) -> bool:
+        return not (self.task.is_shipped and self.task.fingerprint)
+
+    @property
     def vocabulary(self) -> list[object]:
         return [*super().vocabulary, self.task.channels, self.task.labels]
 

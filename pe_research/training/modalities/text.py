@@ -50,6 +50,10 @@ class TextRecipe(HostRecipe):
     has_start_marker = True
 
     @property
+    def splits_may_overlap(self) -> bool:
+        return False
+
+    @property
     def vocabulary(self) -> list[object]:
         facts = [*super().vocabulary, self.task.token_bytes.tolist()]
         with contextlib.suppress(NotImplementedError):

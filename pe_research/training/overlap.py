@@ -1,0 +1,115 @@
+"""The share of a score's examples that a run was trained on, found by replaying its batches.
+
+Short strings are so few that training meets them all, and a score on them shows only recall.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from pe_research.tasks import Task
+from pe_research.training.data import batch_at, contents, lengths_between
+from pe_research.training.devices import DeviceBudget, Placement
+from pe_research.training.feeds import cached_by_task
+from pe_research.training.recipe import InputSize, Recipe
+from pe_research.training.settings import EvalSettings, Split
+
+# The most that stopping early may understate a share by: one of 512 examples.
+_TOLERANCE = 0.002
+
+Test = tuple[Split, InputSize]
+
+
+def seen_in_training(
+    recipe: Recipe, settings: EvalSettings, seeds: Sequence[int], step: int
+) -> dict[Test, Float[np.ndarray, "P"]]:
+    """After `step` steps with each training seed, at the tested sizes that are also trained."""
+    if recipe.trained_on or not recipe.splits_may_overlap:
+        return {}
+    steps = _first_steps(recipe.task, recipe.without_encoding, settings, tuple(seeds))
+    return {test: (first < step).mean(-1) for test, first in steps.items()}
+
+
+@dataclasses.dataclass
+class _Search:
+    """For the test examples of one number of tokens, among `total` training examples."""
+
+    unseen: set[bytes]
+    total: int
+    hashes: list[np.ndarray] | None = dataclasses.field(default_factory=list)  # Until one repeats.
+
+    def add(self, examples: list[bytes]) -> set[bytes]:
+        """Returns the test examples that these are the first to include."""
+        new = self.unseen.intersection(examples)
+        self.unseen -= new
+        if self.hashes is not None:
+            self.hashes.append(np.array([hash(example) for example in examples]))
+            # If m examples have no repeat, two are equal with a chance below 6 / m^2, at 95%
+            # confidence. The rest of training then has too small a chance to be worth replaying.
+            count = len(self.hashes) * len(examples)
+            if count**2 * _TOLERANCE > 6 * self.total:
+                if len(np.unique(self.hashes)) == count:
+                    self.unseen.clear()
+                self.hashes = None
+        return new
+
+
+@cached_by_task
+def _first_steps(
+    _: Task, recipe: Recipe, settings: EvalSettings, seeds: tuple[int, ...]
+) -> dict[Test, Float[np.ndarray, "P examples"]]:
+    """The step, from 0, at which each test example is first trained on; or else infinity."""
+    placement = Placement.of(1, 1, DeviceBudget(math.inf, cores=1))
+    sizes = [size for size in recipe.tested(settings) if size in recipe.trained]
+    tests = {
+        (split, size): _test_examples(recipe, settings, split, size, placement)
+        for size in sizes
+        for split in settings.splits
+    }
+    wanted: dict[int, set[bytes]] = {}
+    for (_split, size), examples in tests.items():
+        wanted.setdefault(recipe.tokens(size), set()).update(examples)
+    found = {seed: _replay(recipe, seed, wanted, placement) for seed in set(seeds) if tests}
+    return {
+        test: np.array([[found[seed].get(each, np.inf) for each in examples] for seed in seeds])
+        for test, examples in tests.items()
+    }
+
+
+def _test_examples(
+    recipe: Recipe, settings: EvalSettings, split: Split, size: InputSize, placement: Placement
+) -> list[bytes]:
+    """Those that are scored, padded as in training."""
+    count, eval_mode = recipe.scoring_batch(size, settings), recipe.eval_modes(size, settings)[0]
+    feed = recipe.scoring_feed(recipe.trained[-1], eval_mode, count, placement)
+    batches = map(feed.make, recipe.places(split, size, settings))
+    return [each for b in batches for each in contents(jax.device_get(b))][: settings.examples]
+
+
+def _replay(
+    recipe: Recipe, seed: int, wanted: dict[int, set[bytes]], placement: Placement
+) -> dict[bytes, int]:
+    """Two nominal lengths may pose the same problems, so steps are matched by their tokens."""
+    train, feed = recipe.train, recipe.training_feed(placement)
+    tokens = np.full(train.steps, recipe.tokens(recipe.trained[-1]))
+    if recipe.pads:
+        lengths, numbers = np.unique(lengths_between(train, 0, train.steps), return_inverse=True)
+        tokens = np.array([recipe.tokens(length) for length in lengths.tolist()])[numbers]
+    searches = {
+        size: _Search(set(examples), train.batch_size * int(np.sum(tokens == size)))
+        for size, examples in wanted.items()
+    }
+    found: dict[bytes, int] = {}
+    for first in range(0, train.steps, len(feed.shapes.tokens)):
+        stop = min(first + len(feed.shapes.tokens), train.steps)
+        searches = {size: search for size, search in searches.items() if search.unseen}
+        if steps := [step for step in range(first, stop) if tokens[step] in searches]:
+            chunk = jax.device_get(feed.make(np.array([seed], np.int32), first, stop))
+            for step in steps:
+                new = searches[tokens[step]].add(contents(batch_at(chunk, step - first)))
+                found |= dict.fromkeys(new, step)
+    return found
