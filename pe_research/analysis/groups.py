@@ -172,7 +172,7 @@ def seed_groups(runs: pd.DataFrame, scores: pd.DataFrame, baselines: pd.Series) 
             names = sorted(own.index.unique("extension"))
             groups += candidates if "" in names or not names else []
             groups += [_with(group, name, own) for name in names if name for group in candidates]
-    rivals = collections.defaultdict(list)
+    rivals: dict[tuple[str, str], list[Group]] = collections.defaultdict(list)
     for group in groups:
         group.rivals = rivals[group.settings["task"], group.board]
         group.rivals.append(group)

@@ -22,6 +22,7 @@ _REQUIRED = [c for c in [*NAMES, "seed", *SCORED_AS, *PLACE, "value"] if c not i
 _NUMBERS = ["seed", "learning_rate", "step", "x", "x2", "examples", "non_finite", "value"]
 _REMEDY = "Give a workdir's curves.csv, or some of its rows, as CSV in UTF-8."
 _MOST_TITLE_LINES = 20
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 
 
 def read_recorded(source: str | Path | pd.DataFrame) -> pd.DataFrame:
@@ -53,6 +54,9 @@ def read_recorded(source: str | Path | pd.DataFrame) -> pd.DataFrame:
 
     for name in _REQUIRED[:-1]:
         refuse(text[name] == "", name, "what the workdir's curves.csv has")
+    for name in ("step", "x2", "examples"):
+        grouped = [cell for cell in text[name].unique() if _GROUPED.fullmatch(cell)]
+        refuse(text[name].isin(grouped), name, "a whole number with no thousands separator")
     rows = text.assign(**{n: pd.to_numeric(text[n], errors="coerce") for n in _NUMBERS})
     is_share = rows["metric"].isin(SHARES)
     for name in _NUMBERS:

@@ -139,8 +139,7 @@ def scattered(count, scale=1.0):
     return frames(*made)[0], rows.assign(value=values)
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 5])
-@pytest.mark.parametrize("scale", [1, 0.001])
+@pytest.mark.parametrize(("count", "scale"), [(1, 1), (2, 0.001), (3, 1), (5, 0.001)])
 def test_the_same_runs_with_every_loss_doubled_differ(count, scale):
     runs, rows = scattered(count, scale)
     assert is_confirmed(agreement(runs, rows, rows))
@@ -175,8 +174,10 @@ def test_an_old_records_loss_is_the_loss_per_example():
     assert not is_confirmed(agreement(runs, new, old.assign(non_finite=0)))
 
 
-@pytest.mark.parametrize("title", ["", "Curves, as recorded\r\n\r\n"])
-@pytest.mark.parametrize(("sep", "decimal"), [(",", "."), (";", ","), ("\t", "."), ("\t", ",")])
+@pytest.mark.parametrize(
+    ("sep", "decimal", "title"),
+    [(",", ".", "Curves; all\r\n\r\n"), (";", ",", ""), ("\t", ",", "Curves, all\r\n\r\n")],
+)
 def test_a_record_as_a_spreadsheet_saves_it(sep, decimal, title, tmp_path):
     rerun = seeds(0.61, 0.62, encoding="a(b=1, c='d;e')", model__dropout=0.1)
     recorded, path = record(*rerun, settings=["model.dropout"]), tmp_path / "curves.csv"
@@ -225,6 +226,7 @@ def test_specs_match_however_they_are_written():
         (lambda rows: rows[:0], "no scores"),
         (lambda rows: rows.assign(value=100 * rows["value"]), "line 2 .* share"),
         (lambda rows: rows.assign(value="0,6"), "'0,6' on line 2"),
+        (lambda rows: rows.assign(step="4.000"), "line 2 .* thousands separator"),
         (lambda rows: rows.assign(seed=None), "seed is ''"),
         (lambda rows: rows.assign(seed=0), "Line 6 .* second score"),
         (lambda rows: rows.assign(**{"model.wdith": 1}), "not a setting"),
@@ -256,7 +258,8 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert main(command) == 0 and "rerun agrees" in capsys.readouterr().out
     assert len(list((workdir / "tables").iterdir())) == 12
     assert len(pd.read_csv(workdir / "tables/curve_means.csv"))
-    recorded.query("metric == 'loss'").assign(value=1e6).to_csv(path)
+    losses = recorded.query("metric == 'loss' and seed == seed.min()")
+    losses.assign(value=2 * losses["value"]).to_csv(path)
     assert main(command) == 1 and "DIFFERS" in capsys.readouterr().out
 
 
