@@ -86,7 +86,7 @@ def _read(path: str | Path) -> tuple[pd.DataFrame, str]:
                 file.readline()
             options = {"keep_default_na": False, "skip_blank_lines": False, "index_col": False}
             table = pd.read_csv(
-                file, sep=delimiter, dtype="category", skipinitialspace=True, **options
+                file, sep=delimiter, dtype=str, skipinitialspace=True, **options
             )
             return table.set_axis(table.index + header + 2), delimiter
     except (OSError, ValueError) as error:
