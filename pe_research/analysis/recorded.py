@@ -85,9 +85,7 @@ def _read(path: str | Path) -> tuple[pd.DataFrame, str]:
             for _ in range(header):
                 file.readline()
             options = {"keep_default_na": False, "skip_blank_lines": False, "index_col": False}
-            table = pd.read_csv(
-                file, sep=delimiter, dtype=str, skipinitialspace=True, **options
-            )
+            table = pd.read_csv(file, sep=delimiter, dtype=str, skipinitialspace=True, **options)
             return table.set_axis(table.index + header + 2), delimiter
     except (OSError, ValueError) as error:
         cause = error.strerror if isinstance(error, OSError) else str(error).strip()

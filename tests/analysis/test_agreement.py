@@ -249,7 +249,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     workdir, path = tmp_path / "out", tmp_path / "recorded.csv"
     shutil.copytree(ROOT / "tests/formats/1/sequences/workdir", workdir)
     command = ["report", "--workdir", str(workdir), "--against", str(path)]
-    recorded = pd.read_csv(ROOT / "tests/formats/1/curves.csv").round({"value": 4})
+    recorded = pd.read_csv(ROOT / "tests/formats/1/sequences/curves.csv").round({"value": 4})
     assert main(command) == 2
     recorded.assign(learning_rate=0.5).to_csv(path)
     assert main(command) == 2 and not (workdir / "runs.csv").exists()
