@@ -10,17 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 from jaxtyping import Array, Float
 
-from pe_research.checking.subject import Subject, hasty_jit
+from pe_research.checking.subject import QUERY_BLOCK, Subject, hasty_jit
 from pe_research.core import Context, Example, make_key
 from pe_research.core.attention import attention_weights
 from pe_research.core.spec import SOURCES, source_file
 from pe_research.models import Weights
 
 _ROUNDING = 1e-5
-_QUERY_BLOCK = 5
 
 
 class Inapplicable(Exception):
@@ -47,13 +45,16 @@ def _first_difference(found: Float[np.ndarray, "R C"], expected: Float[np.ndarra
 def no_leak_from_the_future(s: Subject) -> str | None:
     if s.kind != "decoder":
         raise Inapplicable
-    for when, logits_of in [("", s.dense), (" in training", hasty_jit(s.training_logits))]:
+
+    def in_training(weights: Weights, example: Example) -> Float[Array, "R C"]:
+        return s.checked_training_logits(weights, example)[1]
+
+    others = (s.example.tokens + 1) % s.model.output_vocab
+    for when, logits_of in [("", s.dense), (" in training", in_training)]:
         expected = np.asarray(logits_of(s.weights, s.example))
         for first in range(s.slots):
             later = np.arange(len(s.example.tokens)) >= s.example.answer_start + first
-            tokens = jnp.where(
-                later, (s.example.tokens + 1) % s.model.output_vocab, s.example.tokens
-            )
+            tokens = np.where(later, others, s.example.tokens)
             logits = np.asarray(logits_of(s.weights, dataclasses.replace(s.example, tokens=tokens)))
             if where := _first_difference(logits[: first + 1], expected[: first + 1]):
                 return (
@@ -89,9 +90,11 @@ def cache_agrees(s: Subject) -> str | None:
 
 
 def blocks_agree(s: Subject) -> str | None:
-    where = _first_difference(s.logits_with(query_block=_QUERY_BLOCK), s.expected)
+    if not _differs(s.padded_in_blocks, s.expected).any():
+        return None
+    where = _first_difference(s.logits_with(s.example, query_block=QUERY_BLOCK), s.expected)
     return where and (
-        f"Attention in blocks of {_QUERY_BLOCK} queries moves {where}. "
+        f"Attention in blocks of {QUERY_BLOCK} queries moves {where}. "
         "A row must not depend on its index in the block, or on other queries."
     )
 
@@ -103,8 +106,12 @@ def padding_changes_nothing(s: Subject) -> str | None:
     loss, padded_loss = s.unpadded_loss(), s.gradients(s.weights)[0]
     if _differs(padded_loss, loss):
         return f"Padding changes the loss from {loss:.6f} to {padded_loss:.6f}. {hint}"
-    padded = np.asarray(s.dense(s.weights, s.padded_example))
-    where = _first_difference(padded, s.expected)
+    if not _differs(s.padded_in_blocks, s.expected).any():
+        return None
+    # The fault may show only in blocks, so those are compared too.
+    in_blocks = s.logits_with(s.example, query_block=QUERY_BLOCK)
+    dense = np.asarray(s.dense(s.weights, s.padded_example))
+    where = _first_difference(dense, s.expected) or _first_difference(s.padded_in_blocks, in_blocks)
     return where and f"Padding moves {where}. {hint}"
 
 
@@ -190,28 +197,18 @@ def parameters_get_gradients(s: Subject) -> str | None:
 
 def indices_are_in_range(s: Subject) -> str | None:
     """At the longest length that the method accepts, and in training, where schemes draw more."""
-    model = dataclasses.replace(s.model, query_block=256)
-
-    def finite(weights: Weights, long: Example, short: Example) -> Array:
-        tested = model.logits(weights, long, s.context(long), 1)
-        trained = s.training_logits(weights, short)
-        return jnp.isfinite(tested).all() & jnp.isfinite(trained).all()
-
-    checked = hasty_jit(checkify.checkify(finite, errors=checkify.index_checks))
-    error, is_finite = checked(s.weights, s.long_example, s.example)
     size = s.tokens(s.long_example)
-    if error.get():
-        trace = getattr(error.get_exception(), "traceback_info", None)
-        where = own_frame(
-            (frame.file_name, frame.line_num) for frame in getattr(trace, "frames", ())
-        )
-        return (
-            f"An index is out of range{where}, where JAX would clamp it silently: "
-            f"{error.get().strip()} Clip it, or have `check` refuse {size} tokens."
-        )
-    return (
-        None if is_finite else f"The logits are not finite at {size} tokens, which `check` accepts."
-    )
+    for error, logits in (s.checked_long_logits(), s.checked_training_logits(s.weights, s.example)):
+        if error.get():
+            frames = getattr(getattr(error.get_exception(), "traceback_info", None), "frames", ())
+            where = own_frame((frame.file_name, frame.line_num) for frame in frames)
+            return (
+                f"An index is out of range{where}, where JAX would clamp it silently: "
+                f"{error.get().strip()} Clip it, or have `check` refuse {size} tokens."
+            )
+        if not np.isfinite(logits).all():
+            return f"The logits are not finite at {size} tokens, which `check` accepts."
+    return None
 
 
 def bfloat16_keeps_positions(s: Subject) -> str | None:
@@ -247,7 +244,8 @@ def bfloat16_keeps_positions(s: Subject) -> str | None:
             f"Position is lost in bfloat16: near token {s.tokens(s.long_example)}, head "
             f"{share.argmax()} moves {share.max():.0%} of its attention. {hint}"
         )
-    logits = s.logits_with(settings=dataclasses.replace(s.model.settings, dtype="bfloat16"))
+    settings = dataclasses.replace(s.model.settings, dtype="bfloat16")
+    logits = s.logits_with(s.example, settings=settings)
     # bfloat16 keeps 8 bits, and a few dozen roundings add up.
     error = np.linalg.norm(logits - s.expected) / np.linalg.norm(s.expected)
     return None if error < 0.05 else f"In bfloat16 the logits move by {error:.0%}. {hint}"

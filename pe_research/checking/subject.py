@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import checkify
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Example, UsageError, make_key
@@ -25,6 +26,7 @@ from pe_research.training.settings import TrainSettings
 from pe_research.training.step import batch_loss
 
 LENGTH, PADDED_LENGTH = 5, 7
+QUERY_BLOCK = 5
 MOST_TOKENS = 1100  # Past 1024, the size of many a table.
 
 
@@ -72,6 +74,22 @@ def task_with(tags: tuple[str, ...], kind: str, plain: Task) -> Task:
     raise UsageError(f"No task gives all of the tags {list(tags)}. Add one that does by --plugin.")
 
 
+@functools.cache
+def _plain_weights(model: Model) -> Weights:
+    """Those outside the encoding, which all encodings share."""
+    return jax.device_get(hasty_jit(model.init)(make_key(0)))
+
+
+@functools.cache
+def _drawn(sampler: SequenceSampler, _fingerprint: str, length: int) -> Example:
+    return jax.device_get(hasty_jit(sampler.batch)(make_key(1), length))
+
+
+def _index_checked(function: Callable[..., Any]) -> Any:
+    """It returns an error for any index that is out of range, beside its result."""
+    return hasty_jit(checkify.checkify(function, errors=checkify.index_checks))
+
+
 class Subject:
     dropout = 0.0  # It is no part of an encoding, and would slow compiling.
     laws: tuple[str, ...] = ()  # If only some apply.
@@ -89,6 +107,7 @@ class Subject:
         self.recipe = self.make_recipe(settings)
         self.model, self.slots = self.recipe.model, self.recipe.answer_slots(self.size)
         self.moved = hasty_jit(self.moved_logits)
+        self.checked_training_logits = _index_checked(self._training_logits)
         self._loss_and_grads = hasty_jit(jax.value_and_grad(self._scaled_loss))
 
     def _scaled_loss(self, weights: Weights, batch: Example, step: Array, scale: Array) -> Array:
@@ -105,7 +124,9 @@ class Subject:
 
     @functools.cached_property
     def initial_weights(self) -> Weights:
-        return jax.device_get(hasty_jit(self.model.init)(make_key(0)))
+        own = hasty_jit(lambda key: self.model.init(key)["encoding"])(make_key(0))
+        plain = _plain_weights(dataclasses.replace(self.model, encoding=Composed()))
+        return plain | {"encoding": jax.device_get(own)}
 
     @functools.cached_property
     def weights(self) -> Weights:
@@ -120,9 +141,8 @@ class Subject:
     @functools.cached_property
     def batch(self) -> Example:
         """Two examples, with padding."""
-        return hasty_jit(SequenceSampler.of(self.recipe, PADDED_LENGTH, 2).batch)(
-            make_key(1), LENGTH
-        )
+        sampler = SequenceSampler.of(self.recipe, PADDED_LENGTH, 2)
+        return _drawn(sampler, self.recipe.task.fingerprint, LENGTH)
 
     @functools.cached_property
     def padded_example(self) -> Example:
@@ -152,11 +172,25 @@ class Subject:
             return self.recipe.tokens(length) > MOST_TOKENS
 
         length = bisect.bisect(range(MOST_TOKENS), False, lo=PADDED_LENGTH, key=too_long) - 1
-        return hasty_jit(SequenceSampler.of(self.recipe, length, 1).example)(make_key(1), length)
+        sampler = SequenceSampler.of(self.recipe, length, 1)
+        return self.first_of(_drawn(sampler, self.recipe.task.fingerprint, length))
 
     @functools.cached_property
     def expected(self) -> Float[np.ndarray, "R classes"]:
         return np.asarray(self.dense(self.weights, self.example))
+
+    @functools.cached_property
+    def padded_in_blocks(self) -> Float[np.ndarray, "R classes"]:
+        """One program for two laws. Only if it is wrong does each need a program of its own."""
+        return self.logits_with(self.padded_example, query_block=QUERY_BLOCK)
+
+    def checked_long_logits(self) -> tuple[checkify.Error, Float[Array, "1 classes"]]:
+        model = dataclasses.replace(self.model, query_block=256)
+
+        def logits(weights: Weights, example: Example) -> Float[Array, "1 classes"]:
+            return model.logits(weights, example, self.context(example), 1)
+
+        return _index_checked(logits)(self.weights, self.long_example)
 
     def dense(self, weights: Weights, example: Example) -> Float[Array, "R classes"]:
         return self.moved(weights, example, np.ones(self.model.dims.axes), 0.0)
@@ -170,11 +204,6 @@ class Subject:
         keys = {"key": make_key(2), "example_key": make_key(3)}
         return Context.of(example, self.model.dims, train=train, **keys)
 
-    def logits(
-        self, weights: Weights, example: Example, model: Model | None = None
-    ) -> Float[Array, "R classes"]:
-        return (model or self.model).logits(weights, example, self.context(example), self.slots)
-
     def moved_logits(
         self, weights: Weights, example: Example, scale: ArrayLike, shift: ArrayLike
     ) -> Float[Array, "R classes"]:
@@ -184,13 +213,14 @@ class Subject:
         ctx = ctx.with_keys(coords=coords, pos=coords)
         return self.model.logits(weights, example, ctx, self.slots)
 
-    def training_logits(self, weights: Weights, example: Example) -> Float[Array, "R classes"]:
+    def _training_logits(self, weights: Weights, example: Example) -> Float[Array, "R classes"]:
         return self.model.logits(weights, example, self.context(example, train=True), self.slots)
 
-    def logits_with(self, **changes: Any) -> Float[np.ndarray, "R classes"]:
+    def logits_with(self, example: Example, **changes: Any) -> Float[np.ndarray, "R classes"]:
         """The logits of a changed model."""
-        logits = functools.partial(self.logits, model=dataclasses.replace(self.model, **changes))
-        return np.asarray(hasty_jit(logits)(self.weights, self.example))
+        model = dataclasses.replace(self.model, **changes)
+        logits = hasty_jit(lambda weights, e: model.logits(weights, e, self.context(e), self.slots))
+        return np.asarray(logits(self.weights, example))
 
     def unpadded_loss(self) -> float:
         loss = hasty_jit(functools.partial(batch_loss, self.recipe, LENGTH))

@@ -39,7 +39,7 @@ FAULTS = [
     (
         "cached decoding",
         "def embed(self, params, x, ctx):\n    return x + jnp.sin(jnp.arange(len(x))[:, None] * x)",
-        "Cached decoding is unlike the full pass",
+        "the KV cache differs from the full pass",
     ),
     (
         "query blocks",

@@ -1,7 +1,6 @@
-"""Every discovered encoding obeys the laws of `pe-research check`, and two more.
+"""Every discovered encoding obeys the laws of `pe-research check`, and works in another model.
 
-`make test` runs them on one method for each hook, and `make test-all` on all but the closed-form
-extensions, which have test_closed_forms.py.
+`make test` runs the laws on one method for each hook, and `make test-all` on every method.
 """
 
 import dataclasses
@@ -18,14 +17,11 @@ from pe_research.checking.grid_subject import GridSubject
 from pe_research.checking.subject import Subject
 from pe_research.core import attend, make_key
 from pe_research.core.composition import Composed
-from pe_research.encodings import parse_encoding
+from pe_research.core.hooks import HOOKS
+from pe_research.encodings import known_encodings, parse_encoding
 from pe_research.sweep import check
 
-HOOKS = (
-    "example positions embed start_state block qk_input pairwise mask qkv dot bias logits weights "
-    "mix output update_state loss constrain"
-)
-# Between them these override every hook.
+# Between them these override every hook that a decoder calls.
 QUICK = [
     "randomized(max_position=256, per_layer=True, distances=True)+shaw(clip=9)+shortformer+kerple",
     "anchor+sigma_gpt+peg+path(forget_gate=True)+rope(layers=[1])",
@@ -47,12 +43,12 @@ VARIANTS = [
     "directional_walk(use='pairs')+lcp(curvature='forman')",
     "plucker(form='point')+poly",
 ]
-CASES = QUICK + [pytest.param(spec, marks=pytest.mark.slow) for spec in [*TESTED_ALONE, *VARIANTS]]
+CASES = QUICK + [pytest.param(s, marks=pytest.mark.slow) for s in [*known_encodings(), *VARIANTS]]
 
 
-def test_the_quick_cases_cover_every_hook():
-    for hook in HOOKS.split():
-        assert any(parse_encoding(spec).overrides(hook) for spec in QUICK), hook
+def test_the_quick_cases_cover_every_hook_of_a_decoder():
+    covered = {hook for spec in QUICK for hook in parse_encoding(spec).hooks}
+    assert covered == {name for name, hook in HOOKS.items() if "decoder" in hook.models}
 
 
 @pytest.mark.parametrize("spec", CASES)
@@ -66,7 +62,8 @@ def test_dropout_masks_are_the_same_with_a_cache_and_with_padding(monkeypatch):
     monkeypatch.setattr(Subject, "dropout", 0.3)
     subject = Subject(parse_encoding("sinusoidal"), "decoder")
     assert not laws.cache_agrees(subject) and not laws.padding_changes_nothing(subject)
-    without = subject.logits_with(settings=dataclasses.replace(subject.model.settings, dropout=0.0))
+    settings = dataclasses.replace(subject.model.settings, dropout=0.0)
+    without = subject.logits_with(subject.example, settings=settings)
     assert abs(without - subject.expected).max() > 0.1
 
 
@@ -84,12 +81,18 @@ def own_layer(subject, encoding):
         qk, v = (a.reshape(len(x), heads, -1) for a in (encoding.qk_input(params, x, ctx), x))
         return jnp.mean(attend(encoding, params, qk, qk, v, ctx).out ** 2)
 
-    xs = jax.random.normal(make_key(0), (1, 3, subject.tokens(example), subject.model.dims.width))
-    tree = jax.jit(lambda key: encoding.init_all(key, subject.model.dims))(make_key(0))
-    return (
-        layer,
-        jax.tree.map(lambda a: a + 0.1 * np.cos(np.arange(a.size)).reshape(a.shape), tree),
-        xs,
+    return layer
+
+
+def inputs(subject):
+    shape = 1, 3, subject.tokens(subject.example), subject.model.dims.width
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def perturbed(subject):
+    tree = jax.jit(lambda key: subject.encoding.init_all(key, subject.model.dims))(make_key(0))
+    return jax.tree.map(
+        lambda a: np.asarray(a) + 0.1 * np.cos(np.arange(a.size)).reshape(a.shape), tree
     )
 
 
@@ -121,10 +124,22 @@ def with_reader(spec):
     return Subject(encoding, "encoder" if "split" in spec else "decoder"), encoding
 
 
-@pytest.mark.parametrize("spec", CASES)
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", [*known_encodings(), *VARIANTS])
+def test_hooks_can_be_traced_in_another_model_under_vmap_and_grad(spec):
+    """The laws have run these gradients already, so nothing is compiled here."""
+    subject, encoding = with_reader(spec)
+    tree = jax.eval_shape(lambda: encoding.init_all(make_key(0), subject.model.dims))
+    grad = jax.vmap(jax.grad(own_layer(subject, encoding), argnums=1), (None, 0))
+    xs = inputs(subject)[0]
+    assert jax.eval_shape(grad, tree, xs).shape == xs.shape
+
+
+@pytest.mark.parametrize("spec", QUICK)
 def test_hooks_work_in_another_model_under_jit_vmap_grad_and_pmap(spec):
-    layer, tree, xs = own_layer(*with_reader(spec))
-    grad = jax.value_and_grad(layer, argnums=1)
+    subject, encoding = with_reader(spec)
+    tree, xs = perturbed(subject), inputs(subject)
+    grad = jax.value_and_grad(own_layer(subject, encoding), argnums=1)
     values, grads = jax.pmap(jax.vmap(grad, (None, 0)), in_axes=(None, 0))(tree, xs)
     value, gradient = jax.jit(grad)(tree, xs[0, 2])
     np.testing.assert_allclose(values[0, 2], value, rtol=1e-5, atol=1e-5, equal_nan=False)
@@ -139,9 +154,9 @@ def test_hooks_work_in_another_model_under_jit_vmap_grad_and_pmap(spec):
 def test_a_method_reads_positions_where_it_says_it_does(name):
     """`reads` decides which compositions are refused as having no effect."""
     subject, encoding = with_reader(name)
-    _, tree, xs = own_layer(subject, encoding)
+    tree, xs = perturbed(subject), inputs(subject)
     stretched = jax.jit(
-        lambda by: own_layer(subject, Stretched(encoding.parts, by))[0](tree, xs[0, 0])
+        lambda by: own_layer(subject, Stretched(encoding.parts, by))(tree, xs[0, 0])
     )
     readings = zip(("input_pos", "layer_pos", "distance"), 1 + np.eye(3), strict=True)
     read = {reading for reading, by in readings if stretched(by) != stretched(np.ones(3))}

@@ -1,7 +1,4 @@
-"""The extensions that are a formula alone, and whose laws test_closed_forms.py tests.
-
-The suites that compile a whole model for each encoding take these only in composed cases.
-"""
+"""The extensions that are a formula alone, and the methods that are not extensions of that kind."""
 
 from pe_research.encodings import known_encodings
 from pe_research.encodings.extension.rotary import Rescaling
