@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -19,6 +20,7 @@ from pe_research.core.spec import SOURCES, source_file
 from pe_research.models import Weights
 
 _ROUNDING = 1e-5
+_FAR = 100_000
 
 
 class Inapplicable(Exception):
@@ -115,6 +117,46 @@ def padding_changes_nothing(s: Subject) -> str | None:
     return where and f"Padding moves {where}. {hint}"
 
 
+def padding_may_be_anywhere(s: Subject) -> str | None:
+    example = s.padded_example
+    if s.kind == "vit" or example.length == len(example.tokens):
+        raise Inapplicable
+    real, padding = np.split(np.arange(len(example.tokens)), [int(example.length)])
+    middle = (int(example.answer_start) - s.model.separators) // 2
+    for side, slot in [("on the left", 0), ("in the middle", middle)]:
+        order = np.insert(real, slot, padding).astype(np.int32)
+        if where := _first_difference(s.arranged(example, order), s.expected):
+            return (
+                f"Padding {side} moves {where}. Use ctx.length, not the size of an array, and "
+                "index the second axis of a tag for pairs by ctx.origin."
+            )
+    return None
+
+
+def documents_stay_apart(s: Subject) -> str | None:
+    """Under a document mask, with and without an anchor, wherever the second document begins."""
+    if s.kind == "vit" or not s.with_packing:
+        raise Inapplicable
+    example, index = s.padded_example, np.arange(len(s.padded_example.tokens))
+    first_row = int(example.answer_start) - s.model.separators
+    borders = {first_row // 2, first_row - 1, first_row, first_row + s.slots // 2}
+    others = [(example.tokens + 1) % s.model.blank, 0 * index, 0 * index + s.model.blank]
+    for border, anchor in itertools.product(sorted(borders), (0, 2)):
+        documents = np.where(index < anchor, 0, 1 + (index >= border)).astype(np.int32)
+        expected = s.arranged(example, documents=documents)
+        for changed, other in itertools.product((1, 2), others):
+            tokens = np.where(documents == changed, other, example.tokens).astype(np.int32)
+            logits = s.arranged(dataclasses.replace(example, tokens=tokens), documents=documents)
+            may_move = documents[first_row : first_row + s.slots, None] == changed
+            if where := _first_difference(np.where(may_move, expected, logits), expected):
+                return (
+                    f"A packed document leaks through a document mask: changing it moves {where}, "
+                    "in another. Mix tokens only where ctx.may_read allows, or declare "
+                    'mixes_tokens = "anywhere" to refuse such masks.'
+                )
+    return None
+
+
 def shift_changes_nothing(s: Subject) -> str | None:
     # Every part must claim it: one that reads no position may still read a rotated query.
     claimed = all(part.shift_invariant for part in s.encoding.parts)
@@ -122,7 +164,14 @@ def shift_changes_nothing(s: Subject) -> str | None:
         raise Inapplicable
     moved = s.moved(s.weights, s.example, np.ones(s.model.dims.axes), 7.0)
     where = _first_difference(np.asarray(moved), s.expected)
-    return where and f"It claims shift_invariant, but adding 7 to every position moves {where}."
+    if where:
+        return f"It claims shift_invariant, but adding 7 to every position moves {where}."
+    # float32 angles are too coarse out there to ask for equal logits.
+    if not np.isfinite(
+        s.moved(s.weights, s.example, np.ones(s.model.dims.axes), float(_FAR))
+    ).all():
+        return f"It claims shift_invariant, but is not finite at positions from {_FAR:,}."
+    return None
 
 
 def both_axes_are_read(s: Subject) -> str | None:
@@ -256,6 +305,8 @@ LAWS: dict[str, Callable[[Subject], str | None]] = {
     "cached decoding": cache_agrees,
     "query blocks": blocks_agree,
     "padding": padding_changes_nothing,
+    "padding anywhere": padding_may_be_anywhere,
+    "packed documents": documents_stay_apart,
     "shift invariance": shift_changes_nothing,
     "both axes": both_axes_are_read,
     "mean pooling": works_without_a_class_token,

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Example, UsageError, make_key
 from pe_research.core.composition import Composed
+from pe_research.core.documents import DocumentSeparator
 from pe_research.models import Model, ModelSettings, Weights
 from pe_research.tasks import Task, known_tasks
 from pe_research.tasks.task import Length
@@ -43,6 +44,19 @@ class _Noise(Task):
 
     def solve(self, prompt: Int[Array, "prompt"], n: Int[Array, ""]) -> Int[Array, "R"]:
         return (5 * prompt + jnp.arange(len(prompt))) % self.output_vocab
+
+
+@dataclasses.dataclass(frozen=True)
+class _Packing(DocumentSeparator):
+    """Like `anchor`, for any model and task. With no document 0, it is like `document_mask`."""
+
+    name = "packing"
+
+    def may_read(
+        self, reader: Int[Array, "*N"], source: Int[Array, "*N"], ctx: Context
+    ) -> Bool[Array, "*N"]:
+        document = ctx.keys.tags[self.name]
+        return (document[source] == document[reader]) | (document[source] == 0)
 
 
 @functools.cache
@@ -107,6 +121,7 @@ class Subject:
         self.recipe = self.make_recipe(settings)
         self.model, self.slots = self.recipe.model, self.recipe.answer_slots(self.size)
         self.moved = hasty_jit(self.moved_logits)
+        self._arranged = hasty_jit(self._arranged_logits)
         self.checked_training_logits = _index_checked(self._training_logits)
         self._loss_and_grads = hasty_jit(jax.value_and_grad(self._scaled_loss))
 
@@ -212,6 +227,42 @@ class Subject:
         coords = ctx.keys.coords * scale + shift
         ctx = ctx.with_keys(coords=coords, pos=coords)
         return self.model.logits(weights, example, ctx, self.slots)
+
+    @functools.cached_property
+    def with_packing(self) -> Composed | None:
+        """The encoding with a document mask, unless it refuses one."""
+        packed = Composed((*self.encoding.parts, _Packing()))
+        try:
+            dataclasses.replace(self.recipe, encoding=packed).check_size(self.padded_size)
+        except UsageError:
+            return None
+        return packed
+
+    def arranged(
+        self,
+        example: Example,
+        order: Int[np.ndarray, "T"] | None = None,
+        documents: Int[np.ndarray, "T"] | None = None,
+    ) -> Float[np.ndarray, "R classes"]:
+        """The logits with the slots in another `order`, or with the tokens split into documents.
+
+        The answer must stay in one piece. All arrangements share one program.
+        """
+        index = np.arange(len(example.tokens), dtype=np.int32)
+        tags = example.tags | {_Packing.name: 0 * index if documents is None else documents}
+        if documents is not None and "document" in tags:
+            tags["document"] = documents
+        example = dataclasses.replace(example, tags=tags)
+        return np.asarray(self._arranged(self.weights, example, index if order is None else order))
+
+    def _arranged_logits(
+        self, weights: Weights, example: Example, order: Int[Array, "T"]
+    ) -> Float[Array, "R classes"]:
+        model = dataclasses.replace(self.model, encoding=self.with_packing or self.encoding)
+        start = jnp.argmax(order == example.answer_start)
+        ctx = model.reread(weights, self.context(example)).reordered(order)
+        example = dataclasses.replace(example.reordered(order), answer_start=start)
+        return model.logits(weights, example, ctx.replace(answer_start=start), self.slots)
 
     def _training_logits(self, weights: Weights, example: Example) -> Float[Array, "R classes"]:
         return self.model.logits(weights, example, self.context(example, train=True), self.slots)

@@ -1,5 +1,6 @@
 """Attention through an encoding's hooks, for one example."""
 
+import functools
 import math
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pe_research.core import cudnn
+from pe_research.core.call_checks import check_call
 from pe_research.core.context import Context
 from pe_research.core.encoding import Encoding, Keys, Params, Queries, Scores
+from pe_research.core.padding import with_right_padding
 from pe_research.core.softmax_attention import softmax_attention
 
 Value = TypeVar("Value")
@@ -56,13 +59,31 @@ def attend(
     ctx: Context,
     query_block: int | None = None,
     fused: bool = False,
+    check: bool = True,
 ) -> Attended:
     """Attention for the queries of `ctx`. `query_block` rows at a time keeps memory linear.
 
     `fused` uses a faster kernel where the encoding allows. It has no forward-mode derivative.
+    `check` refuses the shapes and options that a sweep would refuse. Padding may be anywhere.
     """
     encoding = encoding.at_layer(ctx.layer)
+    if check:
+        check_call(encoding, q, k, v, ctx, query_block)
     _, _, q, k, v, _ = ctx.tap("attention", Call(encoding, params, q, k, v, ctx))
+    in_blocks = functools.partial(_attend_in_blocks, encoding, params, query_block, fused)
+    return with_right_padding(in_blocks, ctx, [q], [k, v])
+
+
+def _attend_in_blocks(
+    encoding: Encoding,
+    params: Params,
+    query_block: int | None,
+    fused: bool,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    ctx: Context,
+) -> Attended:
     needs_weights = any(hook.needs_weights for hook in encoding.hooks.values())
     can_fuse = not needs_weights and not ctx.keys.state.size
     attend_rows = _attend_fused if fused and can_fuse else _attend_rows

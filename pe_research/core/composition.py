@@ -10,9 +10,11 @@ from typing import Any, TypeVar, get_args
 from jaxtyping import PRNGKeyArray
 
 from pe_research.core.context import Context, Dims
+from pe_research.core.documents import DocumentSeparator
 from pe_research.core.encoding import QKV, Encoding, Keys, Params, Queries, Setup, Space
 from pe_research.core.example import Example
 from pe_research.core.hooks import HOOKS, Hook
+from pe_research.core.padding import with_right_padding
 from pe_research.core.random import derive
 from pe_research.errors import UsageError
 
@@ -121,7 +123,7 @@ class Composed(Encoding):
 
     def check(self, setup: Setup) -> None:
         for part in self.parts:
-            _check_model(part, setup)
+            check_model(part, setup)
         if unread := self.unread_schemes:
             raise UsageError(
                 f"{unread[0].name} only chooses positions, and nothing here reads them. Add an "
@@ -130,18 +132,8 @@ class Composed(Encoding):
         # A new grid is made before all else, so every other part must be told of it.
         for part in sorted(self.parts, key=lambda part: not part.overrides("regrid")):
             _check_layers(part, self.parts, setup.dims)
-            if part.causal_only and not setup.dims.causal:
-                raise UsageError(
-                    f"{part.name} needs causal attention. Set model.kind to 'decoder'."
-                )
-            for tag in part.needs_tags:
-                if tag not in setup.tags:
-                    raise UsageError(
-                        f"{part.name} needs the tag {tag!r} on each token, which this task does "
-                        "not give. `pe-research list tasks` shows which do."
-                    )
             partners = tuple(other for other in self.parts if other is not part)
-            part.check(dataclasses.replace(setup, partners=partners))
+            check_part(part, dataclasses.replace(setup, partners=partners))
             in_order = setup.in_order and not _is_scheme(part)
             setup = dataclasses.replace(part.shows(setup), in_order=in_order)
 
@@ -161,38 +153,48 @@ class Composed(Encoding):
         return example
 
     def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
-        self._require_positions(ctx)
+        ctx = self._context_for("qkv", ctx)
         replaced = {part.replaces_qkv_of for part in self.parts}
         for part, own in self._users("qkv", params):
             if part.name not in replaced:
                 q, k, v = part.qkv(own, q, k, v, ctx)
         return q, k, v
 
-    def _require_positions(self, ctx: Context) -> None:
-        if not ctx.located and self.overrides("positions"):
+    def _context_for(self, hook: str, ctx: Context) -> Context:
+        """What the parts' hooks get."""
+        if hook not in ("regrid", "positions") and not ctx.located and self.overrides("positions"):
             raise TypeError(f"{self.spec} chooses positions: pass it encoding.locate(...).")
+        rules = tuple(part.may_read for part in parts_of(self, DocumentSeparator))
+        return ctx.replace(_document_rules=rules) if rules else ctx
 
     def _users(self, hook: str, params: Params) -> Iterator[tuple[Encoding, Params]]:
-        for part in self.parts:
+        # A document mask goes last, so that no other mask can reopen what it hides.
+        for part in sorted(self.parts, key=lambda part: isinstance(part, DocumentSeparator)):
             if part.overrides(hook):
                 yield part, params_of(part, params)
 
 
 def _combined(name: str) -> Callable[..., Any]:
     """`Composed`'s method for a hook that takes `params` first and `ctx` last."""
+    hook = HOOKS[name]
 
-    def run(self: Composed, params: Params, *arguments: Any) -> Any:
-        if name not in ("regrid", "positions"):
-            self._require_positions(arguments[-1])
-        calls = [functools.partial(getattr(p, name), own) for p, own in self._users(name, params)]
-        if not calls:
-            return getattr(Encoding, name)(self, params, *arguments)
-        if HOOKS[name].composition != "chained":  # The sum over one owner is its result.
+    def combine(calls: list[Callable[..., Any]], *arguments: Any) -> Any:
+        if hook.composition != "chained":  # The sum over one owner is its result.
             return functools.reduce(operator.add, (call(*arguments) for call in calls))
         value, *rest = arguments
         for call in calls:
             value = call(value, *rest)
         return value
+
+    def run(self: Composed, params: Params, *arguments: Any) -> Any:
+        arrays, ctx = arguments[:-1], self._context_for(name, arguments[-1])
+        calls = [functools.partial(getattr(p, name), own) for p, own in self._users(name, params)]
+        if not calls:
+            return getattr(Encoding, name)(self, params, *arguments)
+        if not hook.rows or ctx.is_right_padded:
+            return combine(calls, *arrays, ctx)
+        ctx = ctx.replace(_rows=None) if hook.rows == "keys" else ctx
+        return with_right_padding(functools.partial(combine, calls), ctx, arrays)
 
     return run
 
@@ -202,12 +204,31 @@ for _name in HOOKS.keys() - vars(Composed).keys():
 Encoding.__add__ = compose
 
 
+def check_part(part: Encoding, setup: Setup) -> None:
+    """Raises `UsageError` if the model, the tags or a partner rule the method out."""
+    if part.causal_only and not setup.dims.causal:
+        raise UsageError(f"{part.name} needs causal attention. Set model.kind to 'decoder'.")
+    if missing := [tag for tag in part.needs_tags if tag not in setup.tags]:
+        raise UsageError(
+            f"{part.name} needs the tag {missing[0]!r} on each token, which this task does not "
+            "give. `pe-research list tasks` shows which do."
+        )
+    separators = [other.name for other in setup.partners if isinstance(other, DocumentSeparator)]
+    if separators and part.mixes_tokens == "anywhere":
+        raise UsageError(
+            f"{part.name} and {separators[0]} cannot be combined: {part.name} reads the whole "
+            "sequence at once, so one document would leak into the next. Keep one."
+        )
+    part.check(setup)
+
+
 def _is_scheme(part: Encoding) -> bool:
     """A part with an objective of its own only withholds positions while that lasts."""
     return part.overrides("positions") and not part.overrides("objective")
 
 
-def _check_model(part: Encoding, setup: Setup) -> None:
+def check_model(part: Encoding, setup: Setup) -> None:
+    """Raises `UsageError` if the method is for another kind of model."""
     if setup.is_field and "fields" not in part.works_on:
         raise UsageError(
             f"{part.name} is for a Transformer. `pe-research list encodings` shows which suit "

@@ -6,6 +6,7 @@ width, A position axes, R answer slots, B batch, P population.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,23 +14,31 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from pe_research.core.example import Example
+from pe_research.core.options import Count, Options
+from pe_research.core.shapes import require_shapes
 from pe_research.core.taps import Point, Tap, Value
+from pe_research.errors import UsageError
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Dims:
+class Dims(Options):
     """The model's static sizes."""
 
-    width: int
-    heads: int
-    layers: int = 1
+    width: Count
+    heads: Count
+    layers: Count = 1
     causal: bool = False
-    axes: int = 1
-    train_tokens: int = 512  # Slots in the longest training example.
-    pretrain_tokens: int | None = None  # Likewise, before any fine-tuning.
+    axes: Count = 1
+    train_tokens: Count = 512  # Slots in the longest training example.
+    pretrain_tokens: Count | None = None  # Likewise, before any fine-tuning.
     extended_last: bool = False  # Whether every extension was added after all fine-tuning.
-    train_grid: tuple[int, ...] | None = None  # For images: the patches on each axis in training.
+    train_grid: tuple[Count, ...] | None = None  # For images: the patches on each axis in training.
     class_token: bool = False  # Whether slot 0 is a class token, before a grid's patches.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.heads:
+            raise UsageError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
 
     @property
     def head_width(self) -> int:
@@ -79,6 +88,11 @@ class Context:
     located: bool = False  # Whether `Encoding.locate` has filled in the positions.
     is_reread: bool = False  # Whether every `Rereading` has run.
     kernels: Float[Array, "2 D D"] | None = None  # The layer's query and key projections.
+    # If the tokens were reordered, the slot that each came from. A tag for pairs of tokens needs
+    # it, since only its first axis was reordered.
+    origin: Int[Array, "K"] | None = None
+    _right_padding: Bool[Array, "K"] | None = None  # A `valid` whose padding is known to be last.
+    _document_rules: tuple[Callable[..., Array], ...] = ()
     _rows: tuple[Any, int] | None = None  # The first query's slot, and the number of queries.
     _visible: Bool[Array, "Q K"] | None = None
     _distance: Float[Array, "Q K A"] | None = None
@@ -102,17 +116,22 @@ class Context:
             x=jnp.zeros((size, 0)),
             state=jnp.zeros((size, dims.heads, 0)),
         )
-        return cls(
-            dims=dims, keys=keys, length=example.length, answer_start=example.answer_start, **fields
-        )
+        fields |= {"length": example.length, "answer_start": example.answer_start}
+        return cls(dims=dims, keys=keys, _right_padding=keys.valid, **fields)
 
     @classmethod
     def at(cls, coords: Float[ArrayLike, "T ..."], dims: Dims, **fields: Any) -> "Context":
         """The context of unpadded tokens at `coords`, for use in a model of your own.
 
-        A method that draws random numbers needs `key`.
+        A method that draws random numbers needs `key`. `with_keys(valid=...)` marks padding, which
+        may be anywhere.
         """
         coords = jnp.asarray(coords)
+        if not coords.ndim or not coords.size or coords.size != len(coords) * dims.axes:
+            raise UsageError(
+                f"Context.at needs coords of shape (tokens, {dims.axes}) for Dims(axes={dims.axes})"
+                f", not {coords.shape}. Give one example, and use vmap for a batch."
+            )
         blank, size = jnp.zeros(len(coords), int), jnp.asarray(len(coords))
         example = Example(blank, coords.reshape(len(coords), -1), blank > 0, size, size)
         key = fields.get("key")
@@ -128,7 +147,8 @@ class Context:
     def with_grid(self, grid: tuple[int, ...]) -> "Context":
         """The same pass over another grid."""
         new = self.on_grid(grid, self.dims)
-        return self.replace(keys=new.keys, length=new.length, answer_start=new.length, grid=grid)
+        sizes = {"length": new.length, "answer_start": new.length, "grid": grid}
+        return self.replace(keys=new.keys, _right_padding=new.keys.valid, **sizes)
 
     def to_grid(self, whole: Float[Array, "K ..."]) -> Float[Array, "rows columns ..."]:
         """The patches' rows, laid out as the grid. A sequence is its own grid."""
@@ -184,6 +204,47 @@ class Context:
         """Whether a scheme has supplied `distance`, so that it does not follow from `pos`."""
         return self._distance is not None
 
+    @property
+    def is_right_padded(self) -> bool:
+        """Whether all padding is known to follow the real tokens, as it does in every hook."""
+        return self.keys.valid is self._right_padding
+
+    @property
+    def has_documents(self) -> bool:
+        """Whether a partner such as `document_mask` keeps packed documents apart."""
+        return bool(self._document_rules)
+
+    def may_read(self, reader: Int[Array, "..."], source: Int[Array, "..."]) -> Bool[Array, "..."]:
+        """Whether the token in slot `reader` may depend on that in `source`, given the documents.
+
+        A method that mixes tokens outside the attention weights must ask. Slots broadcast, and
+        are clipped to the sequence.
+        """
+        reader, source = (jnp.clip(a, 0, len(self.keys.index) - 1) for a in (reader, source))
+        allowed = jnp.ones(jnp.broadcast_shapes(reader.shape, source.shape), bool)
+        for rule in self._document_rules:
+            allowed &= rule(reader, source, self)
+        return allowed
+
+    @property
+    def document_start(self) -> Int[Array, "K"]:
+        """The slot at which a running count or sum must restart, for each token."""
+        index = self.keys.index
+        return jax.lax.cummax(jnp.where(self.may_read(index, index - 1), 0, index))
+
+    def within_documents(self, shifted: Float[Array, "K D"], offset: int) -> Float[Array, "K D"]:
+        """Zeroes each row i, taken from slot i + offset, that token i may not read."""
+        if not self.has_documents:
+            return shifted
+        index = self.keys.index
+        return jnp.where(self.may_read(index, index + offset)[:, None], shifted, 0)
+
+    def reordered(self, order: Int[Array, "K"]) -> "Context":
+        """The context in which slot i holds the token that slot `order[i]` held."""
+        keys = jax.tree.map(lambda a: jnp.asarray(a)[order], self.keys)
+        origin = order if self.origin is None else self.origin[order]
+        return self.replace(keys=keys, origin=origin).with_keys(index=jnp.arange(len(order)))
+
     def select(self, whole: Array) -> Array:
         """The query rows of an array that has a row for every key."""
         return whole if self._rows is None else jax.lax.dynamic_slice_in_dim(whole, *self._rows)
@@ -208,4 +269,7 @@ class Context:
 
     def with_keys(self, **records: Any) -> "Context":
         """The context with some of the tokens' records replaced, such as `x` or `tags`."""
+        if "valid" in records:
+            records["valid"] = jnp.asarray(records["valid"], bool)
+            require_shapes("with_keys", {"K": len(self.keys.index)}, valid=(records["valid"], "K"))
         return self.replace(keys=dataclasses.replace(self.keys, **records))

@@ -29,6 +29,7 @@ Scores = Float[Array, "H Q K"]
 QKV = tuple[Queries, Keys, Keys]
 Evidence = Literal["authors' code", "library", "paper", "abstract", "not stated"]
 Reading = Literal["input_pos", "layer_pos", "distance"]
+Mixing = Literal["never", "within documents", "anywhere"]
 Space = Literal["sequences", "grids", "fields"]
 
 
@@ -85,6 +86,9 @@ class Encoding(Named):
     replaces_qkv_of: ClassVar[str] = ""  # The method whose `qkv` this one replaces.
     is_procedure: ClassVar[bool] = False  # It wraps the model's passes, so it may have no hook.
     no_decay: ClassVar[tuple[str, ...]] = ()  # Parameters that weight decay must leave alone.
+    # Whether it passes information between tokens outside the attention weights, as a convolution
+    # does. "within documents" obeys `ctx.may_read`; "anywhere" is refused with a document mask.
+    mixes_tokens: ClassVar[Mixing] = "never"
     # Which positions it reads: those at the input, those in layers, or `ctx.distance`. A position
     # scheme that would have no effect is refused.
     reads: ClassVar[tuple[Reading, ...]] = ("input_pos", "layer_pos", "distance")
@@ -302,6 +306,8 @@ class Encoding(Named):
         return {"shared": self.init(derive(key, "shared"), dims), **layers}
 
     def params_at(self, tree: dict[str, Params], layer: int | None) -> Params:
+        if layer is not None and f"layer{layer}" not in tree:
+            raise UsageError(f"There are no parameters for layer {layer}. Raise Dims' `layers`.")
         return {**tree["shared"], **({} if layer is None else tree[f"layer{layer}"])}
 
     def locate(self, params: Params, ctx: Context, layer: int | None) -> Context:

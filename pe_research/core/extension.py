@@ -107,6 +107,7 @@ class Rereading(Extension):
 
     is_procedure = True
     causal_only = True
+    mixes_tokens = "anywhere"
 
     def reread(self, ctx: Context, attention: Attention) -> Context:
         """The context to answer in, with other ids or more tags for the method's hooks."""

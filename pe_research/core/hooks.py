@@ -19,6 +19,8 @@ class Hook:
     models: tuple[ModelKind, ...] = get_args(ModelKind)  # Those that call it.
     _: dataclasses.KW_ONLY
     in_layers: bool = False  # Whether only layers call it, so that the option `layers` confines it.
+    # For a hook outside attention whose arrays have a row for each token: which tokens.
+    rows: Literal["queries", "keys"] | None = None
     needs_weights: bool = False  # Whether it needs the attention matrix, and so no fused kernel.
 
 
@@ -28,11 +30,11 @@ HOOKS = {
     "init_layer": Hook("separate"),
     "example": Hook("chained"),
     "regrid": Hook("chained", ("vit",)),
-    "positions": Hook("chained"),
-    "embed": Hook("chained"),
-    "start_state": Hook("one owner", _TRANSFORMERS),
-    "block": Hook("chained", in_layers=True),
-    "qk_input": Hook("chained", _TRANSFORMERS, in_layers=True),
+    "positions": Hook("chained", rows="keys"),
+    "embed": Hook("chained", rows="queries"),
+    "start_state": Hook("one owner", _TRANSFORMERS, rows="queries"),
+    "block": Hook("chained", in_layers=True, rows="keys"),
+    "qk_input": Hook("chained", _TRANSFORMERS, in_layers=True, rows="queries"),
     "pairwise": Hook("chained", _TRANSFORMERS, in_layers=True),
     "mask": Hook("chained", _TRANSFORMERS, in_layers=True),
     "qkv": Hook("chained", _TRANSFORMERS, in_layers=True),
@@ -42,7 +44,7 @@ HOOKS = {
     "weights": Hook("one owner", _TRANSFORMERS, in_layers=True, needs_weights=True),
     "mix": Hook("summed", _TRANSFORMERS, in_layers=True, needs_weights=True),
     "output": Hook("chained", _TRANSFORMERS, in_layers=True),
-    "update_state": Hook("one owner", _TRANSFORMERS, in_layers=True),
+    "update_state": Hook("one owner", _TRANSFORMERS, in_layers=True, rows="queries"),
     "activation": Hook("one owner", ("field",)),
     "objective": Hook("chained", ("vit",)),
     "loss": Hook("summed"),

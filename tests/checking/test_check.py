@@ -47,6 +47,24 @@ FAULTS = [
         "blocks of 5 queries",
     ),
     ("padding", BIAS + f"-9 * {DISTANCE} / len(k)", "Padding changes the loss"),
+    ("padding anywhere", BIAS + f"-9 * {DISTANCE} / len(k)", "Padding on the left moves"),
+    (
+        "packed documents",
+        "def block(self, params, x, ctx):\n    return x + jnp.pad(x, [(1, 0), (0, 0)])[:-1]",
+        "leaks through a document mask",
+    ),
+    (
+        "packed documents",  # The anchor's key alone is reached across other documents.
+        BIAS + "jnp.sin(ctx.select(total := jnp.cumsum(ctx.keys.ids))[:, None] - total)",
+        "leaks through a document mask",
+    ),
+    (
+        "shift invariance",
+        "shift_invariant = True\n"
+        + BIAS
+        + "jnp.exp(-ctx.queries.pos / 512) * jnp.exp(ctx.keys.pos.T / 512)",
+        "not finite at positions from 100,000",
+    ),
     (
         "shift invariance",
         "shift_invariant = True\n" + BIAS + "jnp.sin(ctx.keys.pos[:, 0])",

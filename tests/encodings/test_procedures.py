@@ -183,7 +183,9 @@ def test_an_ensemble_mixes_plain_models_in_scoring_and_in_greedy_decoding():
         dataclasses.replace(subject.model, encoding=parse_encoding(f"rope(base={base})"))
         for base in (2, 500)
     ]
-    runs = hasty_jit(lambda example: [subject.logits(plain, example, model) for model in models])
+    runs = hasty_jit(
+        lambda e: [model.logits(plain, e, subject.context(e), subject.slots) for model in models]
+    )
 
     def mixed(tokens):
         logits = np.array(runs(dataclasses.replace(example, tokens=tokens)))

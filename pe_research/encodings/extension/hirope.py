@@ -28,6 +28,7 @@ class Hirope(NearAndFar):
     name = "hirope"
     paper = "Zhang et al. 2024, arXiv 2403.19115"
     evidence = "paper"
+    mixes_tokens = "within documents"
 
     window: Count | None = None
     token_share: Fraction = 0.5
@@ -43,7 +44,8 @@ class Hirope(NearAndFar):
     def segments(self, ctx: Context) -> Int[Array, "K"]:
         if self.segment_tokens:
             return ctx.keys.index // self.segment_tokens
-        return bilevel_positions(ctx.keys.ids == ctx.keys.tags["separator"])[0]
+        segment = bilevel_positions(ctx.keys.ids == ctx.keys.tags["separator"])[0]
+        return segment - segment[ctx.document_start] if ctx.has_documents else segment
 
     def remapped(self, ctx: Context) -> Positions:
         pairs = self.rotary_width(ctx.dims) // 2

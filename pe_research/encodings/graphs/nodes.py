@@ -22,6 +22,7 @@ _SAME = 1e-4
 @dataclasses.dataclass(frozen=True)
 class GraphEncoding(Encoding):
     reads = ()
+    mixes_tokens = "anywhere"
     needs_tags = ("edges",)
     shift_invariant = True
 
@@ -29,6 +30,7 @@ class GraphEncoding(Encoding):
 def adjacency(ctx: Context) -> Adjacency:
     valid, size = ctx.keys.valid, len(ctx.keys.valid)
     edges = jnp.broadcast_to(ctx.keys.tags["edges"].reshape(size, -1)[:, :size], (size, size))
+    edges = edges if ctx.origin is None else edges[:, ctx.origin]
     return (edges * (valid[:, None] & valid)).astype(jnp.float32)
 
 

@@ -18,9 +18,11 @@ from pe_research.core import Context, Encoding, Natural, Params, Setup, UsageErr
 from pe_research.encodings.positions.scheme import Draws, is_drawing, require_first
 
 
-def abacus_positions(is_digit: Bool[Array, "T"], offset: ArrayLike) -> Int[Array, "T"]:
+def abacus_positions(
+    is_digit: Bool[Array, "T"], offset: ArrayLike, document_start: Int[Array, "T"]
+) -> Int[Array, "T"]:
     index = jnp.arange(len(is_digit))
-    before_run = jax.lax.cummax(jnp.where(is_digit, -1, index))
+    before_run = jax.lax.cummax(jnp.where(is_digit, document_start - 1, index))
     return jnp.where(is_digit, index - before_run + offset, 0)
 
 
@@ -35,6 +37,7 @@ class Abacus(Encoding, Draws):
     needs_tags = ("radix",)
     default_partner = "learned"
     reads = ()
+    mixes_tokens = "within documents"
 
     max_offset: Natural = 20
 
@@ -58,4 +61,4 @@ class Abacus(Encoding, Draws):
         if is_drawing(ctx):
             offset = self.integer(ctx.key, "abacus offset", 0, self.max_offset)
         is_digit = ctx.keys.ids < ctx.keys.tags["radix"]
-        return abacus_positions(is_digit, offset)[:, None].astype(pos.dtype)
+        return abacus_positions(is_digit, offset, ctx.document_start)[:, None].astype(pos.dtype)

@@ -6,20 +6,15 @@ run on through the pack. Compose it with an encoding, as in `anchor+rope`.
 
 import dataclasses
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from pe_research.core import Context, Encoding, Params
-
-
-def anchor_mask(
-    query_document: Int[Array, "Q"], key_document: Int[Array, "K"]
-) -> Bool[Array, "Q K"]:
-    """What a query may see, causality aside."""
-    return (key_document == query_document[:, None]) | (key_document == 0)
+from pe_research.core import Context
+from pe_research.core.documents import DocumentSeparator
 
 
 @dataclasses.dataclass(frozen=True)
-class Anchor(Encoding):
+class Anchor(DocumentSeparator):
     """Hides packed documents from one another, but for a shared first token."""
 
     name = "anchor"
@@ -27,7 +22,9 @@ class Anchor(Encoding):
     evidence = "authors' code"
     causal_only = True
     needs_tags = ("document",)
-    reads = ()
 
-    def mask(self, params: Params, visible: Bool[Array, "Q K"], ctx: Context) -> Bool[Array, "Q K"]:
-        return visible & anchor_mask(ctx.queries.tags["document"], ctx.keys.tags["document"])
+    def may_read(
+        self, reader: Int[Array, "*N"], source: Int[Array, "*N"], ctx: Context
+    ) -> Bool[Array, "*N"]:
+        document = jnp.asarray(ctx.keys.tags["document"])
+        return (document[source] == document[reader]) | (document[source] == 0)

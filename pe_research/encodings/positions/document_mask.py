@@ -6,19 +6,23 @@ encoding cannot tell from restarting them. Compose it with one, as in `document_
 
 import dataclasses
 
-from jaxtyping import Array, Bool
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
 
-from pe_research.core import Context, Encoding, Params
+from pe_research.core import Context
+from pe_research.core.documents import DocumentSeparator
 
 
 @dataclasses.dataclass(frozen=True)
-class DocumentMask(Encoding):
+class DocumentMask(DocumentSeparator):
     """Hides packed documents from one another."""
 
     name = "document_mask"
     needs_tags = ("document",)
-    reads = ()
     shift_invariant = True
 
-    def mask(self, params: Params, visible: Bool[Array, "Q K"], ctx: Context) -> Bool[Array, "Q K"]:
-        return visible & (ctx.queries.tags["document"][:, None] == ctx.keys.tags["document"])
+    def may_read(
+        self, reader: Int[Array, "*N"], source: Int[Array, "*N"], ctx: Context
+    ) -> Bool[Array, "*N"]:
+        document = jnp.asarray(ctx.keys.tags["document"])
+        return document[source] == document[reader]

@@ -49,6 +49,12 @@ class Grouped(Encoding):
         require_first(self.name, setup)
         if self.layers:
             raise UsageError("grouped applies to the whole model. Remove its option `layers`.")
+        mixing = [partner.name for partner in setup.partners if partner.mixes_tokens != "never"]
+        if self.wait and mixing:
+            raise UsageError(
+                f"{mixing[0]} reads tokens outside attention, and so would see the source that "
+                "grouped's option `wait` hides. Remove one of them."
+            )
 
     def shows(self, setup: Setup) -> Setup:
         return dataclasses.replace(setup, span=setup.span + self.target_start, rising=False)

@@ -22,9 +22,11 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Encoding, Params, Setup, Size, UsageError, derive
+from pe_research.core.options import Natural, convert
 from pe_research.encodings.positions.scheme import on_axis
 
 
@@ -36,6 +38,15 @@ def subset(key: PRNGKeyArray, count: ArrayLike, below: int, size: int) -> Int[Ar
 
 
 def sorted_subset(key: PRNGKeyArray, count: ArrayLike, below: int, size: int) -> Int[Array, "size"]:
+    """`subset` in rising order. A traced `count` cannot be checked against `below` and `size`."""
+    below, size = convert(below, Size, "below"), convert(size, Size, "size")
+    if not isinstance(count, jax.core.Tracer):
+        count = convert(np.asarray(count), Natural, "count")
+        if count > min(below, size):
+            raise UsageError(
+                f"Cannot draw {count} distinct integers below {below} into an array of size "
+                f"{size}. Lower count, or raise the others."
+            )
     return jnp.sort(subset(key, count, below, size))
 
 
@@ -117,7 +128,8 @@ class Randomized(Encoding):
     def _draw(
         self, key: PRNGKeyArray, count: ArrayLike, below: int, size: int
     ) -> Int[Array, "size"]:
-        return (sorted_subset if self.sort else subset)(key, count, below, size)
+        drawn = subset(key, count, below, size)
+        return jnp.sort(drawn) if self.sort else drawn
 
     def _key(self, purpose: str, ctx: Context) -> PRNGKeyArray:
         key = derive(ctx.example_key if self.per_example else ctx.key, self.name, purpose)

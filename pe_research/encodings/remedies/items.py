@@ -22,7 +22,7 @@ class Items(NamedTuple):
 
     @classmethod
     def of(cls, ctx: Context) -> "Items":
-        number = ctx.keys.tags["item"]
+        number = jnp.where(ctx.keys.valid, ctx.keys.tags["item"], -1)
         first, size = jnp.argmax(number == 0), jnp.maximum(jnp.sum(number == 0), 1)
         return cls(number, (ctx.keys.index - first) % size, first, size, number.max() + 1)
 

@@ -29,6 +29,7 @@ class Pine(RopeExtension):
     paper = "Wang et al. 2024, arXiv 2407.01100"
     evidence = "authors' code"
     causal_only = True
+    mixes_tokens = "anywhere"
     needs_tags = ("item",)
     replaces_qkv_of = Rope.name
     shift_invariant = True

@@ -16,6 +16,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Encoding, Keys, Params, Queries, Scores, Setup, UsageError
+from pe_research.core.options import Count, convert
+from pe_research.core.shapes import require_shapes
 from pe_research.encodings.refusals import refuse_options, require_patch_queries
 
 # Finite, so that a row with nothing on its side still has a softmax.
@@ -24,6 +26,7 @@ _HIDDEN = -1e9
 
 def slopes(heads: int) -> Float[np.ndarray, "H"]:
     """The authors' slopes. Heads past a power of two take every other slope of the next power."""
+    heads = convert(heads, Count, "heads")
     power = 1 << (heads.bit_length() - 1)
     steps = np.concatenate([np.arange(1, power + 1), np.arange(heads - power) + 0.5])
     return (2.0 ** (-8 * steps / power)).astype(np.float32)
@@ -41,6 +44,8 @@ def separation(ctx: Context) -> Float[Array, "Q K"]:
 
 def linear_bias(distance: Float[Array, "Q K"], heads: int, half_step: bool = False) -> Scores:
     """The bias for query position minus key position."""
+    require_shapes("linear_bias", {}, distance=(distance, "Q K"))
+    distance, half_step = jnp.asarray(distance), convert(half_step, bool, "half_step")
     gap = jnp.abs(distance) - (0.5 * (distance > 0) if half_step else 0)
     return -gap * slopes(heads)[:, None, None]
 

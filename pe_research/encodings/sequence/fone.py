@@ -37,6 +37,7 @@ class Fone(Encoding):
     paper = "Zhou et al. 2025, arXiv 2502.09741"
     evidence = "authors' code"
     reads = ()
+    mixes_tokens = "within documents"
     needs_tags = ("significance", "radix")
     shift_invariant = True
 
@@ -49,9 +50,11 @@ class Fone(Encoding):
     def embed(self, params: Params, x: Float[Array, "Q D"], ctx: Context) -> Float[Array, "Q D"]:
         keys, size = ctx.keys, ctx.keys.tags["significance"]
         is_digit = (keys.ids < keys.tags["radix"]) & (keys.index < ctx.answer_start)
-        is_last = ctx.select(is_digit & ~jnp.roll(is_digit, -1))
+        goes_on = jnp.roll(is_digit, -1) & ctx.may_read(keys.index, keys.index + 1)
+        is_last = ctx.select(is_digit & ~goes_on)
         # With the tag "radix", a digit's significance is its index in its number.
         power, size = jnp.arange(self.digits or ctx.dims.width // 2), ctx.select(size)[:, None]
         slots = (ctx.queries.index[:, None] - size + 1 + power).clip(0, len(keys.ids) - 1)
-        digits = jnp.where(power < size, jnp.take(keys.ids, slots), 0)
+        is_read = (power < size) & ctx.may_read(ctx.queries.index[:, None], slots)
+        digits = jnp.where(is_read, jnp.take(keys.ids, slots), 0)
         return x + is_last[:, None] * number_features(digits.astype(jnp.float32), ctx.dims.width)

@@ -28,6 +28,7 @@ from pe_research.core import (
     Setup,
     UsageError,
 )
+from pe_research.core.shapes import require_shapes
 
 Layout = Literal["interleaved", "half"]
 
@@ -78,13 +79,16 @@ def rotate_qk(
 
 def require_pairs(name: str, setup: Setup, rotary_width: int | None = None) -> None:
     """Refuses a width that does not give each axis the same number of channel pairs."""
-    head_width, multiple = setup.dims.head_width, 2 * setup.dims.axes
-    width = rotary_width or head_width
+    _require_pairs(name, setup.dims.head_width, setup.dims.axes, rotary_width)
+
+
+def _require_pairs(name: str, head_width: int, axes: int, rotary_width: int | None) -> None:
+    width, multiple = rotary_width or head_width, 2 * axes
     if width % multiple or width > head_width:
         raise UsageError(
             f"{name} rotates pairs of channels, so it cannot rotate {width} in a head of width "
             f"{head_width}: it needs a multiple of {multiple} that fits. Change "
-            f"{'rotary_width' if rotary_width else 'model.width or model.heads'}."
+            f"{'rotary_width' if rotary_width else 'the head width (model.width / model.heads)'}."
         )
 
 
@@ -106,7 +110,15 @@ class Rope(Encoding):
     def rotate(
         self, x: Float[Array, "T H Dh"], pos: Float[Array, "T *A"]
     ) -> Float[Array, "T H Dh"]:
-        angle = axial_angles(pos.reshape(len(pos), -1), self.rotary_width or x.shape[-1], self.base)
+        """Rotates queries or keys. `x` may have batch axes before its last three."""
+        pos = jnp.asarray(pos)
+        pos = pos[:, None] if pos.ndim == 1 else pos
+        batch = "".join(f"B{n} " for n in range(x.ndim - 3))
+        require_shapes("Rope.rotate", {}, pos=(pos, "T A"), x=(x, f"{batch}T H Dh"))
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise UsageError(f"Rope.rotate needs x to hold floats, not {x.dtype}. Convert it.")
+        _require_pairs(self.name, x.shape[-1], pos.shape[1], self.rotary_width)
+        angle = axial_angles(pos, self.rotary_width or x.shape[-1], self.base)
         return rotate_pairs(x, jnp.cos(angle), jnp.sin(angle), self.layout)
 
     def check(self, setup: Setup) -> None:

@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Encoding, Params, Positive, Setup, UsageError
+from pe_research.core.options import Count, convert
 
 Layout = Literal["concat", "interleaved", "concat_endpoint"]
 
@@ -26,6 +27,12 @@ def sinusoid(
     pos: Float[Array, "*T"], width: int, base: float = 10_000.0, layout: Layout = "concat"
 ) -> Float[Array, "*T width"]:
     """The float32 table row of each position."""
+    pos, width = jnp.asarray(pos), convert(width, Count, "width")
+    base, layout = convert(base, Positive, "base"), convert(layout, Layout, "layout")
+    if width % 2:
+        raise UsageError(
+            f"A sinusoid pairs sines with cosines, so width must be even, not {width}."
+        )
     pairs = width // 2
     steps = max(pairs - 1, 1) if layout == "concat_endpoint" else pairs
     frequencies = (base ** (-np.arange(pairs) / steps)).astype(np.float32)

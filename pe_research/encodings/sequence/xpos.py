@@ -2,7 +2,8 @@
 
 z_m = (2m/Dh + gamma) / (1 + gamma) and B is `scale_base`, so pair m's share of a logit shrinks by
 z_m^((i - j)/B). The authors count t from the middle of the input. That cancels in q.k, so here t
-counts from 0 and nothing depends on the length.
+counts from 0 and nothing depends on the length. Where that would overflow, t counts from the
+lowest position.
 
 `blockwise` is the paper's mask for long inputs: in blocks of half the training length, a query sees
 its own block and the one before. It hides nothing at the training length.
@@ -54,11 +55,15 @@ class XPos(Encoding):
     gamma: Positive = 0.4
     blockwise: bool = False
 
+    @property
+    def longest_span(self) -> float:
+        return self.scale_base * _LARGEST_EXPONENT / math.log1p(1 / self.gamma)
+
     def check(self, setup: Setup) -> None:
         require_pairs(self.name, setup)
         setup.require_rising(self.name)
-        needed = setup.span * math.log1p(1 / self.gamma) / _LARGEST_EXPONENT
-        if self.scale_base < needed:
+        if setup.span > self.longest_span:
+            needed = self.scale_base * setup.span / self.longest_span
             raise UsageError(
                 f"xpos would overflow over {setup.span} positions. Write "
                 f"xpos(scale_base={math.ceil(needed)}) or more, or show it fewer."
@@ -71,7 +76,9 @@ class XPos(Encoding):
         return visible & (ctx.select(block)[:, None] - block <= 1)
 
     def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
-        pos, width = ctx.keys.pos[:, 0], ctx.dims.head_width
+        pos, valid, width = ctx.keys.pos[:, 0], ctx.keys.valid, ctx.dims.head_width
+        lowest = jnp.min(pos, where=valid, initial=jnp.inf)
+        pos = jnp.where(valid & (abs(pos).max() > self.longest_span), pos - lowest, pos)
         rates = (log_ratios(width, self.gamma) / self.scale_base).astype(np.float32)
         angle, exponent = angles(pos, width, self.base), pos[:, None, None] * rates
         cos, sin, down, up = jnp.cos(angle), jnp.sin(angle), jnp.exp(exponent), jnp.exp(-exponent)

@@ -3,7 +3,7 @@
 It acts on the way into layer 1, or into those of `layers`. It has 3 taps along each axis, and
 zeros beyond the edge, which are its only source of absolute position. A class token passes by it.
 On sequences it is one-dimensional, and in a decoder the taps are the token and the two before it;
-the paper treats images only.
+the paper treats images only. Under a document mask, taps in another document read zeros.
 
 `dilations` makes it a stack of such convolutions, one for each entry, whose taps are that far
 apart: `peg(dilations=[1, 2])` sees 7 by 7 patches. The idea is from XYLayoutLM (Gu et al. 2022,
@@ -14,6 +14,7 @@ the stack, where it sits in the model and the lack of an activation within it ar
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -27,14 +28,15 @@ def depthwise_convolution(
     kernel: Float[Array, "*taps D"],
     causal: bool = False,
     dilation: int = 1,
+    masked: Callable[[Array, int], Array] = lambda shifted, offset: shifted,
 ) -> Float[Array, "*grid D"]:
-    """Three taps along each axis, with zero padding."""
-    axes = x.ndim - 1
-    padded = jnp.pad(x, [(2 * dilation, 0) if causal else (dilation, dilation)] * axes + [(0, 0)])
-    terms = [
-        kernel[tap] * jax.lax.dynamic_slice(padded, [dilation * n for n in (*tap, 0)], x.shape)
-        for tap in itertools.product(range(3), repeat=axes)
-    ]
+    """Three taps along each axis, with zero padding. `masked` may hide what a tap reads."""
+    axes, before = x.ndim - 1, 2 * dilation if causal else dilation
+    padded = jnp.pad(x, [(before, 2 * dilation - before)] * axes + [(0, 0)])
+    terms = []
+    for tap in itertools.product(range(3), repeat=axes):
+        shifted = jax.lax.dynamic_slice(padded, [dilation * n for n in (*tap, 0)], x.shape)
+        terms.append(kernel[tap] * masked(shifted, dilation * tap[0] - before))
     return sum(terms[1:], terms[0])
 
 
@@ -50,6 +52,7 @@ class Peg(Encoding):
     paper = "Chu et al. 2021, arXiv 2102.10882"
     evidence = "authors' code"
     reads = ()
+    mixes_tokens = "within documents"
     works_on = ("sequences", "grids")
 
     dilations: tuple[Count, ...] = (1,)
@@ -87,7 +90,9 @@ class Peg(Encoding):
         for n, dilation in enumerate(self.dilations):
             real = ctx.to_grid(jnp.where(ctx.keys.valid[:, None], h, 0))
             kernel, bias = params[_stage("kernel", n)], params[_stage("bias", n)]
-            mixed = ctx.from_grid(depthwise_convolution(real, kernel, ctx.dims.causal, dilation))
+            mixed = ctx.from_grid(
+                depthwise_convolution(real, kernel, ctx.dims.causal, dilation, ctx.within_documents)
+            )
             h = mixed + bias
         y = x + mixed + bias
         return y.at[0].set(x[0]) if ctx.dims.class_token else y

@@ -30,8 +30,9 @@ def by_token(*arrays):
 def context(k, causal, queries=None, positions=None):
     """The context of keys `k`, whose last tokens are the queries."""
     size, heads, head_width = k.shape
-    dims = Dims(width=heads * head_width, heads=heads, causal=causal)
-    ctx = Context.at(np.arange(size) if positions is None else positions, dims, layer=0)
+    positions = np.arange(size) if positions is None else np.asarray(positions)
+    dims = Dims(width=heads * head_width, heads=heads, causal=causal, axes=np.size(positions[0]))
+    ctx = Context.at(positions, dims, layer=0)
     return ctx.rows(size - queries, queries) if queries else ctx
 
 

@@ -95,7 +95,7 @@ def xpos(s, a):
     plain = encoding.qkv({}, q, k, k, context(k, True))[:2]
     # The file counts the scale from `centre`, but the angle from 0.
     centred = context(k, True, positions=np.arange(len(k)) - s["centre"])
-    rotary, centre = method("rope", base=s["base"]), jnp.full(1, s["centre"])
+    rotary, centre = method("rope", base=s["base"]), jnp.full(len(k), s["centre"])
     q, k = by_token(*(rotary.rotate(x, centre) for x in encoding.qkv({}, q, k, k, centred)[:2]))
     return {"q_out": q, "k_out": k, "dots": jnp.einsum("qhd,khd->hqk", *plain)}
 

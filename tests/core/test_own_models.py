@@ -1,0 +1,99 @@
+"""What a model of one's own may pass: padding anywhere, far positions, and bad input."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pe_research.core import Context, Dims, UsageError, attend, make_key
+from pe_research.encodings import parse_encoding
+from pe_research.encodings.contextual.path import householder_product
+from pe_research.encodings.positions.randomized import sorted_subset
+from pe_research.encodings.sequence.alibi import linear_bias, slopes
+from pe_research.encodings.sequence.rope import Rope
+from pe_research.encodings.sequence.sinusoidal import sinusoid
+
+N = 19  # Well past the training length, where windows and chunks begin to act.
+DIMS = Dims(width=8, heads=2, layers=2, causal=True, train_tokens=7)
+X = np.random.default_rng(0).normal(size=(N, 8)).astype(np.float32)
+HEADS = X.reshape(N, 2, 4)
+close = functools.partial(np.testing.assert_allclose, atol=1e-5, equal_nan=False)
+
+
+def layer(spec, x, coords, valid=None, query_block=None):
+    encoding = parse_encoding(spec)
+    params = encoding.params_at(encoding.init_all(make_key(0), DIMS), 1)
+    ctx = Context.at(coords, DIMS, key=make_key(1))
+    ctx = encoding.locate(params, ctx if valid is None else ctx.with_keys(valid=valid), 1)
+    x = encoding.block(params, x, ctx)
+    heads = x.reshape(len(x), 2, 4)
+    return attend(encoding, params, heads, heads, heads, ctx.with_keys(x=x), query_block).out
+
+
+@pytest.mark.parametrize(
+    ("spec", "query_block"),
+    [
+        ("peg+path", None),
+        ("xpos(blockwise=True)", 4),
+        ("gali+alibi_interpolation", 5),
+        ("randomized(max_position=64)+rope+sliding_window", None),
+    ],
+)
+def test_padding_anywhere_moves_no_real_row_whatever_it_holds(spec, query_block):
+    expected = jax.jit(functools.partial(layer, spec))(X, np.arange(N))
+    padded = jax.jit(functools.partial(layer, spec, query_block=query_block))
+    for slots in ([0] * 6, [N] * 6, [0, 3, 3, 11, 17, N]):
+        x, coords = np.insert(X, slots, np.nan, axis=0), np.insert(np.arange(N), slots, 999)
+        valid = coords != 999
+        out = np.asarray(padded(x, coords, valid))
+        close(out[valid], expected)
+        assert not out[~valid].any()
+
+
+def test_xpos_depends_only_on_distances_at_any_position():
+    xpos = jax.jit(functools.partial(layer, "xpos"))
+    for shift in (30_000, 1_000_000, -50_000):
+        close(xpos(X, np.arange(N) + shift), xpos(X, np.arange(N)))
+
+
+def attending(spec, x=HEADS, dims=DIMS, coords=range(N), **options):
+    return attend(parse_encoding(spec), {}, x, x, x, Context.at(np.array(coords), dims), **options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Rope(rotary_width=3).rotate(HEADS, np.arange(N)), "cannot rotate 3"),
+        (lambda: Rope(rotary_width=6).rotate(HEADS, np.arange(N)), "in a head of width 4"),
+        (lambda: Rope().rotate(HEADS[..., :3], np.arange(N)), "cannot rotate 3"),
+        (lambda: Rope().rotate(HEADS, np.zeros((N, 3))), "a multiple of 6"),
+        (lambda: Rope().rotate(HEADS.swapaxes(0, 1), np.arange(N)), r"x of shape \(T=19, H, Dh\)"),
+        (lambda: Rope().rotate(X, np.arange(N)), "x of shape"),
+        (lambda: Rope().rotate(HEADS.astype(int), np.arange(N)), "hold floats"),
+        (lambda: sinusoid(jnp.arange(3), 9), "must be even, not 9"),
+        (lambda: sinusoid(jnp.arange(3), 8, base=-1), "base must be above 0"),
+        (lambda: sinusoid(jnp.arange(3), 8, layout="half"), "Unknown layout"),
+        (lambda: slopes(0), "heads must be from 1"),
+        (lambda: linear_bias(np.zeros((3, 3, 1)), 2), r"distance of shape \(Q, K\)"),
+        (lambda: sorted_subset(make_key(0), 9, 8, 9), "Cannot draw 9"),
+        (lambda: sorted_subset(make_key(0), 5, 8, 4), "of size 4"),
+        (lambda: householder_product(HEADS, HEADS, HEADS, X, np.tri(N)), "beta of shape"),
+        (lambda: Dims(width=0, heads=1), "width must be from 1"),
+        (lambda: Dims(width=9, heads=2), "a multiple of heads"),
+        (lambda: Context.at(np.zeros((2, N)), DIMS), r"coords of shape \(tokens, 1\)"),
+        (lambda: Context.at([0, 1], DIMS).with_keys(valid=[True]), "valid of shape"),
+        (lambda: Rope().params_at(Rope().init_all(make_key(0), DIMS), 2), "for layer 2"),
+        (lambda: attending("none", HEADS.swapaxes(0, 1)), r"q of shape \(Q=19, H=2, Dh=4\)"),
+        (lambda: attending("none", query_block=0), "query_block must be from 1"),
+        (lambda: attending("p_rope", HEADS[..., :3], Dims(width=6, heads=2)), "cannot rotate 3"),
+        (lambda: attending("xpos", dims=Dims(width=8, heads=2)), "needs causal attention"),
+        (lambda: attending("xpos", coords=range(0, 2000 * N, 2000)), "overflow over 36001"),
+        (lambda: attending("document_mask"), "needs the tag 'document'"),
+        (lambda: attending("rope_axial"), "is for images"),
+    ],
+)
+def test_public_functions_refuse_what_a_sweep_would(call, message):
+    with pytest.raises(UsageError, match=message):
+        call()
