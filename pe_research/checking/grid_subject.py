@@ -7,11 +7,11 @@ import functools
 import numpy as np
 
 from pe_research.checking.subject import Subject, hasty_jit
-from pe_research.core import Example, UsageError, make_key
+from pe_research.core import Example, UsageError
 from pe_research.core.resolution import Resolution, Shape
 from pe_research.models import ModelSettings, Weights
 from pe_research.tasks import ImageTask, Labelled, View
-from pe_research.training.modalities.images import ImageBatcher, ImageRecipe
+from pe_research.training.modalities.images import ImageRecipe
 from pe_research.training.settings import EvalSettings, TrainSettings
 
 _PATCH = 2
@@ -56,7 +56,7 @@ class GridSubject(Subject):
     def batch_at(self, resolution: Resolution) -> Example:
         view = self.recipe.view(resolution, "canvas")
         drawn = self.recipe.task.batch("test", 0, 0, 2, view)
-        return hasty_jit(ImageBatcher(view).batch)(make_key(1), *drawn)
+        return hasty_jit(self.recipe.lay_out)(*drawn)
 
     @functools.cached_property
     def batch(self) -> Example:

@@ -56,7 +56,7 @@ def no_leak_from_the_future(s: Subject) -> str | None:
         expected = np.asarray(logits_of(s.weights, s.example))
         for first in range(s.slots):
             later = np.arange(len(s.example.tokens)) >= s.example.answer_start + first
-            tokens = np.where(later, others, s.example.tokens)
+            tokens: Any = np.where(later, others, s.example.tokens)
             logits = np.asarray(logits_of(s.weights, dataclasses.replace(s.example, tokens=tokens)))
             if where := _first_difference(logits[: first + 1], expected[: first + 1]):
                 return (
@@ -140,12 +140,12 @@ def documents_stay_apart(s: Subject) -> str | None:
     example, index = s.padded_example, np.arange(len(s.padded_example.tokens))
     first_row = int(example.answer_start) - s.model.separators
     borders = {first_row // 2, first_row - 1, first_row, first_row + s.slots // 2}
-    others = [(example.tokens + 1) % s.model.blank, 0 * index, 0 * index + s.model.blank]
+    others: list[Any] = [(example.tokens + 1) % s.model.blank, 0 * index, 0 * index + s.model.blank]
     for border, anchor in itertools.product(sorted(borders), (0, 2)):
         documents = np.where(index < anchor, 0, 1 + (index >= border)).astype(np.int32)
         expected = s.arranged(example, documents=documents)
         for changed, other in itertools.product((1, 2), others):
-            tokens = np.where(documents == changed, other, example.tokens).astype(np.int32)
+            tokens: Any = np.where(documents == changed, other, example.tokens).astype(np.int32)
             logits = s.arranged(dataclasses.replace(example, tokens=tokens), documents=documents)
             may_move = documents[first_row : first_row + s.slots, None] == changed
             if where := _first_difference(np.where(may_move, expected, logits), expected):
@@ -248,12 +248,12 @@ def indices_are_in_range(s: Subject) -> str | None:
     """At the longest length that the method accepts, and in training, where schemes draw more."""
     size = s.tokens(s.long_example)
     for error, logits in (s.checked_long_logits(), s.checked_training_logits(s.weights, s.example)):
-        if error.get():
+        if message := error.get():
             frames = getattr(getattr(error.get_exception(), "traceback_info", None), "frames", ())
             where = own_frame((frame.file_name, frame.line_num) for frame in frames)
             return (
                 f"An index is out of range{where}, where JAX would clamp it silently: "
-                f"{error.get().strip()} Clip it, or have `check` refuse {size} tokens."
+                f"{message.strip()} Clip it, or have `check` refuse {size} tokens."
             )
         if not np.isfinite(logits).all():
             return f"The logits are not finite at {size} tokens, which `check` accepts."

@@ -249,7 +249,7 @@ class Subject:
         The answer must stay in one piece. All arrangements share one program.
         """
         index = np.arange(len(example.tokens), dtype=np.int32)
-        tags = example.tags | {_Packing.name: 0 * index if documents is None else documents}
+        tags: Any = example.tags | {_Packing.name: 0 * index if documents is None else documents}
         if documents is not None and "document" in tags:
             tags["document"] = documents
         example = dataclasses.replace(example, tags=tags)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, get_args
 
 from jaxtyping import PRNGKeyArray
@@ -178,7 +178,7 @@ def _combined(name: str) -> Callable[..., Any]:
     """`Composed`'s method for a hook that takes `params` first and `ctx` last."""
     hook = HOOKS[name]
 
-    def combine(calls: list[Callable[..., Any]], *arguments: Any) -> Any:
+    def combine(calls: Sequence[Callable[..., Any]], *arguments: Any) -> Any:
         if hook.composition != "chained":  # The sum over one owner is its result.
             return functools.reduce(operator.add, (call(*arguments) for call in calls))
         value, *rest = arguments

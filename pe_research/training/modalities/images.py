@@ -17,7 +17,7 @@ from pe_research.models import Model, ViT
 from pe_research.tasks import ImageTask, View
 from pe_research.tasks.image_task import Growth
 from pe_research.tasks.task import Stream
-from pe_research.training.data import per_example, unpadded_example
+from pe_research.training.data import unpadded_example
 from pe_research.training.host import HostRecipe
 from pe_research.training.recipe import InputSize, Prompt
 from pe_research.training.settings import EvalSettings
@@ -32,15 +32,6 @@ def patches_of(image: Image, patch: int) -> UInt8[Array, "rows columns F"]:
 
 def image_example(patch: int, image: Image, labels: Int[Array, "R"]) -> Example:
     return dataclasses.replace(unpadded_example(labels, 0, {}), patches=patches_of(image, patch))
-
-
-@dataclasses.dataclass(frozen=True)
-class ImageBatcher:
-    view: View
-
-    def batch(self, key: PRNGKeyArray, images: Array, labels: Array) -> Example:
-        example = functools.partial(image_example, self.view.patch)
-        return jax.vmap(example, 0, per_example())(images, labels)
 
 
 @dataclasses.dataclass(frozen=True)
