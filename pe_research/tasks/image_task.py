@@ -76,10 +76,10 @@ class ImageTask(Task):
 
     def batch(self, stream: Stream, seed: int, first: int, count: int, view: View) -> Labelled:
         """The batch that follows `first` examples of a stream. The arguments alone decide it."""
-        random = generator(stream, seed, first)
+        random, draw = generator(stream, seed, first), self.serving(stream).draw
         if view.growth == "canvas":
-            return self.draw(random, count, view.shown, view)
-        images, labels = self.draw(random, count, view.trained, view)
+            return draw(random, count, view.shown, view)
+        images, labels = draw(random, count, view.trained, view)
         return Labelled(np.stack([resized(image, view.shown) for image in images]), labels)
 
 

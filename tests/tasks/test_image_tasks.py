@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from pe_research.tasks import View, parse_task
+from pe_research.tasks import ImageTask, Labelled, View, parse_task
 
 PATCH, TRAINED = 4, (24, 28)
 VIEWS = [View(TRAINED, TRAINED, PATCH), View(TRAINED, (56, 36), PATCH, "canvas")]
@@ -84,6 +84,18 @@ def test_resizing_grows_the_same_scene_and_a_canvas_keeps_the_size_of_objects():
     assert [absolute_place(image) for image in large.images] == plain.labels.tolist()
     ink = [batch.images.sum((1, 2, 3)) / 255 for batch in (plain, large, canvas)]
     np.testing.assert_allclose(ink, np.array([[16], [96], [16]]).repeat(20, 1), rtol=0.01)
+
+
+def test_a_task_that_draws_is_told_its_split():
+    streams = ["train", "validation", "test"]
+
+    class Telling(ImageTask):
+        def draw(self, random, count, shape, view):
+            labels = np.full((count, 1), streams.index(self.split))
+            return Labelled(np.zeros((count, *shape, 1), np.uint8), labels)
+
+    for view in VIEWS:
+        assert [Telling().batch(s, 0, 0, 1, view).labels.item() for s in streams] == [0, 1, 2]
 
 
 def test_streams_seeds_and_steps_differ_and_repeat():
