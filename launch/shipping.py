@@ -109,7 +109,7 @@ def prepare(arguments: Sequence[str]) -> Shipment:
     import jax
 
     from pe_research.runs.plugins import blaming_plugins, use_plugins
-    from pe_research.sweep import planning
+    from pe_research.sweep import planning, vetting
     from pe_research.sweep.expansion import expand
     from pe_research.workdir.store import Workdir
     from pe_research.workers import provenance
@@ -119,8 +119,9 @@ def prepare(arguments: Sequence[str]) -> Shipment:
     use_plugins(sweep.plugins)
     with blaming_plugins():
         checked = expand(sweep.config, sweep.overrides)
-    store = Workdir.open(sweep.workdir, may_be_new=True)
-    planning.compatible_units(checked, store, sweep.changed_code)
+        store = Workdir.open(sweep.workdir, may_be_new=True)
+        vetting.vet(checked, store)
+        planning.compatible_units(checked, store, sweep.changed_code)
     workdir = str(store.folder)
 
     # Resolved, since a Python config may read files or variables that only this machine has.

@@ -14,11 +14,11 @@ from pe_research.sweep.planning import record_units
 from pe_research.workdir.store import Workdir
 
 
-def fill(workdir: Path) -> None:
-    encodings = expand("randomized_study").config["sweep"]["encoding"][1:]
-    rates = [1e-4, 3e-4, 5e-4, 1e-3]
+def fill(workdir: Path, config: str = "randomized_study") -> None:
+    encodings = expand(config).config["sweep"]["encoding"][1:]
+    learning_rates = [1e-4, 3e-4, 5e-4, 1e-3]
     sweep = expand(
-        "randomized_study", {"sweep.encoding": encodings, "sweep.train.learning_rate": rates}
+        config, {"sweep.encoding": encodings, "sweep.train.learning_rate": learning_rates}
     )
     units, _ = record_units(sweep, Workdir.open(workdir, may_be_new=True), "refuse", {})
     settings, chance = sweep.evaluation, np.random.default_rng(0)
@@ -34,7 +34,11 @@ def fill(workdir: Path) -> None:
             for split in settings.splits
             for n in settings.lengths
         ]
-        heading = {"step": steps, "protocol": settings.protocol(recipe.model), "axis": "length"}
+        heading = {
+            "step": steps,
+            "protocol": settings.protocol(recipe.model.protocol),
+            "axis": "length",
+        }
         unit.score_file(steps, "all").write(heading | {"examples": settings.examples, "rows": rows})
         unit.done.write({"eval": sweep.config["eval"], "sizes": unit.result_sizes()})
 

@@ -145,7 +145,7 @@ def _parser() -> argparse.ArgumentParser:
     listing = command("list", "List what there is to choose from.")
     listing.add_argument("kind", choices=["encodings", "tasks", "configs"])
     listing.add_argument("--json", action="store_true", help="print a JSON list of objects")
-    check = command("check", "Run the laws on an encoding, and say what fails and where.")
+    check = command("check", "Run the laws on an encoding or a task, and say what fails.")
     check.add_argument("spec", metavar="SPEC", help="such as 'randomized+rope(base=500)'")
     for each in (sweep, plan, evaluate, listing, check):
         each.add_argument(

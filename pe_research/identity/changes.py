@@ -99,6 +99,7 @@ def stamp(unit: Unit, recipe: Recipe, extension: str = "") -> None:
             raise RuntimeError(f"Since this command began, the {verdict.moved} has changed.")
         verdict.accept()
     stored = file.read() if has_results else None
+    # A request for larger sizes makes the probe look there too.
     if stored and (stored[-1]["kept"] or _reach(recipe, stored[0]) >= _reach(recipe, tests)):
         return
     probe = _probe(unit, recipe, extension, vars(tests))
@@ -147,39 +148,32 @@ def _verdict(
 ) -> Verdict | None:
     """None for a unit with no probe and no data, of which nothing can be told."""
     source = source_digest(recipe)
-    for behaviour in stored:
-        if source in behaviour["sources"]:
-            return Verdict(unit, extension, "code" if behaviour["kept"] else "", True, None)
+
+    def as_before(known: Behaviour, updated: list[Behaviour] | None = None) -> Verdict:
+        return Verdict(unit, extension, "code" if known["kept"] else "", True, updated)
+
+    if known := next((b for b in stored if source in b["sources"]), None):
+        return as_before(known)
     lacks_data = bool(missing_data(unit))
     if not stored and lacks_data:
         return None
+    met = unit.scored_with() or [EvalSettings(**unit.request["eval"])]
+    tests = stored[0]["probe"]["tests"] if stored else vars(tests_for(recipe, met[-1]))
     with _busy():
-        changes = [
-            _moved(b["probe"], _probe(unit, recipe, extension, b["probe"]["tests"])) for b in stored
-        ]
-        if "" in changes:
-            known = stored[changes.index("")]
-            updated = [
-                b | {"sources": [*b["sources"], source]} if b is known else b for b in stored
-            ]
-            # Half a probe must not vouch for the code once the data is back.
-            return Verdict(
-                unit,
-                extension,
-                "code" if known["kept"] else "",
-                True,
-                None if lacks_data else updated,
-            )
-        if stored:
-            moved, tests = changes[0], stored[0]["probe"]["tests"]
-        else:
-            moved = _migrated(unit, recipe, extension, adopted)
-            met = unit.scored_with() or [EvalSettings(**unit.request["eval"])]
-            tests = vars(tests_for(recipe, met[-1]))
         probe = _probe(unit, recipe, extension, tests)
+        moved = [_moved(b["probe"], probe) for b in stored] or [
+            _migrated(unit, recipe, extension, adopted)
+        ]
+    # The same code has read other data. A probe could miss one edited row.
+    if source.partition("/")[0] in (known.partition("/")[0] for known in _sources(stored)):
+        moved = ["data"]
+    if stored and "" in moved:
+        known = stored[moved.index("")]
+        known["sources"].append(source)
+        return as_before(known, None if lacks_data else stored)  # Half a probe vouches only once.
     was_kept = not stored and bool(unit.plan.get("kept_with"))
-    new: Behaviour = {"probe": probe, "sources": [source], "kept": bool(moved)}
-    return Verdict(unit, extension, moved, was_kept, [*stored, new])
+    new: Behaviour = {"probe": probe, "sources": [source], "kept": bool(moved[0])}
+    return Verdict(unit, extension, moved[0], was_kept, [*stored, new])
 
 
 def _moved(old: Probe, new: Probe) -> str:

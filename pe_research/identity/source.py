@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pe_research.checking.tasks import data_digest
 from pe_research.core.caching import cache_folder, digest
 from pe_research.core.composition import compose
 from pe_research.core.spec import PLUGINS
@@ -43,11 +44,12 @@ def package_digest() -> str:
 
 
 def source_digest(recipe: Recipe) -> str:
-    """The package's, and then that of any plug-ins which the recipe is made from."""
+    """The package's, then that of any plug-ins in the recipe, and after a / that of their data."""
     parts = [recipe, recipe.task, *compose(recipe.encoding).parts]
     # A plug-in's module is named after its contents.
     used = sorted({cls.__module__ for part in parts for cls in type(part).__mro__} & {*PLUGINS})
-    return package_digest() + (f"+{digest([used, IMPORTED_BY_PLUGINS])}" if used else "")
+    code = package_digest() + (f"+{digest([used, IMPORTED_BY_PLUGINS])}" if used else "")
+    return "/".join(filter(None, [code, data_digest(recipe)]))
 
 
 def require_fresh_imports() -> None:

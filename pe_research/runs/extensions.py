@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from pe_research.checking.idle import require_structure
 from pe_research.core import Extension, spec
 from pe_research.core.composition import compose
 from pe_research.core.extension import Fitted, Rereading
@@ -104,6 +105,7 @@ def with_extension(recipe: Recipe, text: str) -> Recipe:
 
 def _checked(recipe: Recipe, changed: Recipe, settings: EvalSettings) -> Recipe:
     changed.check(settings)
+    require_structure(changed)
     for part in parts_to_fit(recipe, changed):
         check_fit(changed, part)
     return changed

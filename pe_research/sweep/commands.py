@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from pe_research.checking import Finding, run_laws
+from pe_research.checking.tasks import check_task
 from pe_research.core.composition import compose
 from pe_research.core.options import convert
 from pe_research.encodings import parse_encoding
@@ -20,6 +21,8 @@ from pe_research.sweep.notes import notes_on, notes_on_retired
 from pe_research.sweep.planning import OnChange, record_units, require_same_code
 from pe_research.sweep.reporting import Results, final_report, results_of
 from pe_research.sweep.shares import require_rank, share
+from pe_research.sweep.vetting import vet
+from pe_research.tasks import known_tasks, parse_task
 from pe_research.workdir.store import Unit, Workdir
 from pe_research.workers.handles import worker_limit
 
@@ -52,7 +55,7 @@ def run_sweep(
         changed_code: What to do with runs whose data, model or update the code has changed.
 
     Raises:
-        UsageError: For bad input, before anything is compiled or written.
+        UsageError: For bad input, before anything is trained or written.
         Stopped: After SIGINT, SIGTERM or SIGUSR1, once the work so far is saved.
     """
     sources = use_plugins(plugins)
@@ -66,6 +69,9 @@ def run_sweep(
         raise UsageError(f"{earlier} holds no config to run. Give a name or a file as the config.")
     used = None if plugins else earlier or store
     sweeps = [_expanded(each, overrides, store, used) for each in configs]
+    with blaming_plugins():
+        for sweep in sweeps:
+            vet(sweep, store)
     run = functools.partial(_run, store, sources, changed_code, most_workers, rank, world_size)
     found = [run(sweep) for sweep in sweeps]
     return dataclasses.replace(found[-1], failed=sorted({i for r in found for i in r.failed}))
@@ -128,12 +134,14 @@ def _expanded(
 
 
 def check(spec: str, plugins: Plugins = ()) -> Iterator[Finding]:
-    """Runs the laws on an encoding. A finding's `problem` is empty if its law holds.
+    """Runs the laws on an encoding or a task. A finding's `problem` is empty if its law holds.
 
     A position scheme on its own is tried with an encoding to read its positions.
     """
     use_plugins(plugins)
     with blaming_plugins():
+        if spec.partition("(")[0].strip() in known_tasks():
+            return check_task(parse_task(spec))
         encoding = parse_encoding(spec)
         readers = [parse_encoding(_READERS)] if encoding.unread_schemes else []
         return run_laws(compose(encoding, *readers))

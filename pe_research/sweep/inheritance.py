@@ -126,7 +126,8 @@ def _inheritance(
     if is_same_class and recipe.task.splits_anew(parse_task(candidate.facts["task"])):
         raise UsageError(
             f"{candidate} learned {candidate.facts['task']}. With other shares of that corpus, its "
-            "training text could be scored as held out. Keep its validation_share and test_share."
+            "training text could be scored as held out. Keep its validation_share, test_share and "
+            "document_separator."
         )
     # A part that is kept may have tables of the old grid's shape, which it resizes as it reads.
     keeps_a_part = _part_names(run.identity["encoding"]) & _part_names(candidate.facts["encoding"])

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pe_research.core.caching import digest
 from pe_research.identity.changes import stamp
 from pe_research.models import Weights
@@ -13,6 +15,7 @@ from pe_research.training.buckets import evaluation_buckets
 from pe_research.training.devices import DeviceBudget, is_out_of_memory
 from pe_research.training.evaluation import Evaluator
 from pe_research.training.fitting import extended_weights
+from pe_research.training.overlap import seen_in_training
 from pe_research.training.recipe import InputSize, Recipe, Score
 from pe_research.training.settings import EvalSettings
 from pe_research.workdir.records import Done, File, ScoreRow, met
@@ -132,23 +135,30 @@ class Scorer:
         recipe, settings = gap.evaluator.recipe, gap.evaluator.settings
         passes = len(self.unit.runs) * settings.examples * len(settings.splits)
         report = functools.partial(self._announce_size, recipe.axis)
+        seen = self._seen(recipe, settings, gap.heading["step"])
         # Longest first: if that is interrupted, the lengths left fall into the same buckets.
         for bucket in reversed(evaluation_buckets(recipe, gap.sizes, passes)):
             scores = gap.evaluator.score(weights, bucket, report, gap.eval_mode)
-            rows = [_row(score) for score in scores if score[:2] not in gap.scored]
+            rows = [_row(score, seen) for score in scores if score[:2] not in gap.scored]
             label = digest([gap.heading, [(row["split"], row["x"]) for row in rows]])
             file = self.unit.score_file(gap.heading["step"], label, is_extended=bool(about))
             self.write(file, {"format": FORMAT} | gap.heading | about | {"rows": rows})
+
+    def _seen(self, recipe: Recipe, settings: EvalSettings, step: int) -> dict[Any, np.ndarray]:
+        if self.unit.first_run.parent:  # What its parent saw is not known.
+            return {}
+        seeds = [run.training_seed for run in self.unit.runs.values()]
+        return seen_in_training(recipe, settings, seeds, step)
 
     def _announce_size(self, axis: str, size: InputSize) -> None:
         self.announce(f"scoring {axis} {size}")
 
 
-def _row(score: Score) -> ScoreRow:
+def _row(score: Score, seen: dict[Any, np.ndarray]) -> ScoreRow:
     metrics = {name: values.tolist() for name, values in score.metrics.items()}
     row: ScoreRow = {"split": score.split, "x": score.size, "metrics": metrics}
     if score.position:
         row["position"] = score.position
-    if score.counts:
-        row["counts"] = {name: values.tolist() for name, values in score.counts.items()}
+    overlap = {"seen_in_training": seen[score[:2]]} if score[:2] in seen else {}
+    row["counts"] = {name: values.tolist() for name, values in {**score.counts, **overlap}.items()}
     return row

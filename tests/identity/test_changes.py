@@ -1,9 +1,11 @@
 """An edit that changes no number stops nothing. Any other is noticed, and its part is named."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from editing import edit, files
 from tiny import run_command
@@ -148,6 +150,20 @@ def test_an_edited_plug_in_is_judged_by_its_numbers(originals, tmp_path, trained
     else:
         assert not run_sweep(CONFIG, workdir, MINE, plugins=[tmp_path / "renamed.py"]).failed
     assert not trained
+
+
+def test_an_edit_to_data_that_a_task_does_not_declare_is_noticed(tmp_path):
+    table, rows = tmp_path / "labels.txt", np.arange(5000) % 5
+    answer = f"jnp.asarray(np.loadtxt({str(table)!r}, int))[prompt[:1]]"
+    (tmp_path / "mine.py").write_text("import numpy as np" + PLUGIN.replace("prompt[:1]", answer))
+    sweep = functools.partial(
+        run_sweep, CONFIG, tmp_path / "out", MINE, plugins=[tmp_path / "mine.py"]
+    )
+    np.savetxt(table, rows, "%d")
+    assert not sweep(workers=1).failed and not sweep().failed
+    np.savetxt(table, np.append(rows[:-1], 0), "%d")  # No batch of the probe reaches this row.
+    with pytest.raises(UsageError, match="the data of first / slope"):
+        sweep()
 
 
 def test_runs_of_a_plug_in_that_is_not_given_are_checked_too(originals, tmp_path, monkeypatch):

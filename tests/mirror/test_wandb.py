@@ -32,7 +32,7 @@ from pe_research.runs.config import WandbSettings
 from pe_research.sweep.expansion import expand
 from pe_research.workdir import tables
 from pe_research.workdir.folder import LocalFolder
-from pe_research.workdir.store import Workdir
+from pe_research.workdir.store import Unit, Workdir
 
 server, workdir, unit = mirroring.server, mirroring.workdir, mirroring.unit
 
@@ -165,7 +165,7 @@ def test_offline_runs_go_into_a_bucket_and_wandb_sync_takes_them(
 ):
     for name in LocalFolder(str(workdir)).sizes():
         gcs.objects[f"study/{name}"] = (workdir / name).read_bytes()
-    send(Workdir.open("gs://bucket/study").unit(unit.id), "offline")
+    send(Unit(Workdir.open("gs://bucket/study"), unit.id), "offline")
     for name, contents in gcs.objects.items():
         LocalFolder(str(tmp_path / "download")).write(name, contents)
     (folder,) = tmp_path.glob("download/study/wandb/offline-run-*")

@@ -21,7 +21,7 @@ from pe_research.mirror.layout import snapshot
 from pe_research.sweep.expansion import expand
 from pe_research.sweep.planning import group
 from pe_research.workdir import tables
-from pe_research.workdir.store import Workdir
+from pe_research.workdir.store import Unit, Workdir
 
 server, workdir, unit = mirroring.server, mirroring.workdir, mirroring.unit
 
@@ -77,7 +77,7 @@ def test_ways_of_growing_and_proportions_share_no_chart(unit, workdir, trained, 
     for member in plan["runs"]:
         member["settings"] |= {"model.kind": "vit", "train.resolution": trained}
     unit.plan_file.write(plan | {"data": "f00d"})
-    unit = Workdir.open(workdir).unit(unit.id)
+    unit = Unit(Workdir.open(workdir), unit.id)
     shutil.rmtree(workdir / "units" / unit.id / "scores")
     for growth, step in itertools.product(("resize", "canvas"), (200, 400)):
         heading = {"protocol": f"{growth} examples=16", "axis": "resolution", "step": step}
@@ -130,7 +130,7 @@ def test_6000_models_stay_within_the_limits(unit, workdir):
     for members in (groups[0], groups[-1]):
         runs = [{"id": run.id, "settings": run.settings} for run in members]
         unit.plan_file.write(unit.plan_file.read() | {"runs": runs})
-        unit, values = Workdir.open(workdir).unit(unit.id), np.random.default_rng(0).random(30)
+        unit, values = Unit(Workdir.open(workdir), unit.id), np.random.default_rng(0).random(30)
         curve = dict.fromkeys(["loss", "accuracy"], np.outer(values, np.ones(100)).tolist())
         curve["step"] = list(range(10**4, 10**6 + 1, 10**4))
         unit.training.write({"step": 10**6, "diverged_at": [0] * 30, "curve": curve})
@@ -187,7 +187,7 @@ def test_an_extension_that_failed_keeps_no_score_back(unit):
 
 def test_protocols_and_positions_of_text_share_no_chart(unit, workdir):
     unit.plan_file.write(unit.plan_file.read() | {"metric": "bits_per_byte"})
-    unit = Workdir.open(workdir).unit(unit.id)
+    unit = Unit(Workdir.open(workdir), unit.id)
     shutil.rmtree(workdir / "units" / unit.id / "scores")
     whole = {(4, 0): 2.0, (8, 0): 3.0, (4, 4): 4.0, (8, 4): 5.0, (8, 8): 6.0}
     planted = {"non_overlapping span=64": whole, "sliding stride=half span=64": {(8, 0): 7.0}}

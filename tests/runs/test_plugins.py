@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from manual import blocks
 from tiny import TINY
@@ -75,3 +76,41 @@ def test_a_bad_plug_in_is_refused(tmp_path, capsys, source, message):
     arguments += ["--config.encoding=log_bias"]
     assert main(["sweep", *arguments, "--plugin", str(tmp_path / "bad.py")]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "changes", "message"),
+    [
+        (TASK.replace("0, 32)", "0, 36)"), {"encoding": "none"}, "has the id 3[2-5]"),
+        (TASK, {"encoding": "alibi+sliding_window(window=50)"}, "sliding_window.* has no effect"),
+    ],
+)
+def test_a_sweep_that_would_mislead_is_refused_before_it_writes(tmp_path, source, changes, message):
+    (tmp_path / "task.py").write_text(source)
+    with pytest.raises(UsageError, match=message):
+        run_sweep(
+            CONFIG,
+            tmp_path / "out",
+            changes | {"model.kind": "decoder"},
+            plugins=[tmp_path / "task.py"],
+        )
+    assert not (tmp_path / "out").exists()
+
+
+def test_check_takes_a_task(tmp_path, capsys):
+    for source, exit_status in [(TASK, 0), (TASK.replace(" < n,", " >= 0,"), 1)]:
+        (tmp_path / "task.py").write_text(source)
+        assert main(["check", "largest", f"--plugin={tmp_path}/task.py"]) == exit_status
+    assert "FAILED encoder: solver" in capsys.readouterr().out
+
+
+def test_outputs_that_are_not_finite_and_examples_seen_are_counted(tmp_path):
+    broken = METHOD.replace("jnp.log1p(", "jnp.sqrt(7 - ").replace("log_bias", "fragile")
+    (tmp_path / "method.py").write_text(broken)
+    changes = {"task": "parity_check", "encoding": "fragile", "eval.lengths": [2, 12]}
+    curves = run_sweep(CONFIG, tmp_path / "out", changes, plugins=[tmp_path / "method.py"]).curves
+    short, long = (
+        row for _, row in curves.query("metric == 'accuracy' and split == 'test'").iterrows()
+    )
+    assert (short.non_finite, short.seen_in_training) == (0, 1)  # There are only four strings.
+    assert (long.non_finite, long.value) == (24, 0) and np.isnan(long.seen_in_training)

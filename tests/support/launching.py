@@ -29,12 +29,12 @@ from pe_research.core import Encoding
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Labelled(Encoding):
-    "Halves the queries."
+    "Shrinks the queries."
     name = "{}"
     label: str = ""
 
     def qkv(self, params, q, k, v, ctx):
-        return q / 2, k, v
+        return q / (2 + len(self.label)), k, v
 """
 
 # While the file `hold` exists, a worker waits after its first checkpoint, for a signal or a kill.

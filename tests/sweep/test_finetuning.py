@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 import pytest
+from corpora import SENTENCEPIECE, saved
 from editing import edit, files
 from manual import blocks
-from test_text_sets import SENTENCEPIECE, saved
 from tiny import TINY, VIT, members_of, recipe_of
 
 from pe_research import analysis
@@ -171,7 +171,7 @@ def test_a_chain_keeps_the_first_length_even_in_one_workdir(family, tuned, tmp_p
 def test_the_parents_training_text_is_not_silently_held_out(family, monkeypatch):
     monkeypatch.chdir(family.root)
     for share in ("test_share", "validation_share"):
-        with pytest.raises(UsageError, match="Keep its validation_share and test_share"):
+        with pytest.raises(UsageError, match="Keep its validation_share, test_share"):
             family.runs({"task": f"text(path='corpus.txt', {share}=0.3)"})
     (family.root / "part.txt").write_text(CORPUS[:30000])
     for task, warned in [("path='corpus.txt'", False), ("path='part.txt', test_share=0.3", True)]:

@@ -7,6 +7,7 @@ import pstats
 import jax
 import numpy as np
 import pytest
+from corpora import prose
 from tiny import TINY, VIT, members_of, recipe_of
 
 from pe_research.cli import main
@@ -237,7 +238,7 @@ def test_a_coordinate_network_s_memory_is_within_a_factor_of_two_as_well():
 
 
 def test_the_disk_estimate_counts_scores_by_position(tmp_path):
-    (tmp_path / "a.txt").write_text("Some words to read. " * 2000)
+    (tmp_path / "a.txt").write_text(prose(8000))
     task = f"text(path={str(tmp_path / 'a.txt')!r})"
     config = {"task": task, "encoding": "none", "model": {"kind": "decoder"}}
     config["eval"] = {"lengths": [16, 64], "tokens": 64}

@@ -2,16 +2,21 @@
 
 import importlib
 import json
+import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
 from tiny import TINY, recipe_of
 
 from pe_research.core import make_key
+from pe_research.sweep import report
+from pe_research.training.devices import Program
 from pe_research.training.modalities.sequences import SequenceSampler
 from pe_research.training.step import batch_loss
+from pe_research.workdir.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "experiments/speed"
@@ -51,9 +56,38 @@ def test_the_useful_operations_are_most_of_those_that_the_compiler_counts(script
 
 
 @pytest.mark.slow
-def test_our_side_runs(script, tmp_path, monkeypatch):
+def test_our_rate_is_the_model_steps_made_over_the_time_taken(script, trained, monkeypatch):
     workload, ours = script("workloads").WORKLOADS[2], script("ours")
     config = TINY | {"train": TINY["train"] | {"max_length": 40, "steps": 2000}}
     monkeypatch.setattr(type(workload), "config", lambda _: config)
-    assert ours.rate(workload, 2, 1) > 0
-    assert 0 < ours.overhead(TINY, tmp_path) < 1
+    monkeypatch.setattr(ours, "time", SimpleNamespace(perf_counter=iter([1, 5]).__next__))
+    rate = ours.rate(workload, 2, 1)
+    ((seeds, start, stop),) = trained
+    assert rate == len(seeds) * (stop - start) / 4 == 5
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
+def test_the_overhead_is_the_share_of_training_outside_its_steps(script, tmp_path, monkeypatch):
+    """On a clock that moves only by 3 for each step, and by 5 for each of the three saves."""
+    ours, now = script("ours"), [0]
+
+    def taking(seconds, method):
+        def slow(*arguments):
+            now[0] += seconds
+            return method(*arguments)
+
+        return slow
+
+    monkeypatch.setattr(ours, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(Program, "map", taking(3, Program.map))
+    monkeypatch.setattr(Checkpoints, "save", taking(5, Checkpoints.save))
+    assert ours.overhead(TINY, tmp_path) == pytest.approx(15 / (20 * 3 + 15))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
+def test_the_made_up_workdir_opens_as_a_finished_one(tmp_path):
+    fill = runpy.run_path(str(ROOT / "experiments/preemption/large_workdir.py"))["fill"]
+    fill(tmp_path, "quickstart")
+    assert report(tmp_path).runs.status.tolist() == ["done"] * 3 * 3 * 4

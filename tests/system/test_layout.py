@@ -1,6 +1,7 @@
 """The rules that keep the package easy to follow."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -29,6 +30,8 @@ LAYERS = [
     "cli",
 ]
 BLIND_TO = {"models": {"encodings"}, "tasks": {"encodings", "models"}, "training": {"encodings"}}
+# The digest of the source leaves out `analysis`, so nothing that makes a number may use it.
+BLIND_TO |= {layer: {"analysis"} for layer in ("runs", "identity", "workers")}
 
 
 def nodes(layer):
@@ -37,8 +40,8 @@ def nodes(layer):
     return [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
 
 
-def imports(layer):
-    for node in nodes(layer):
+def imported(nodes):
+    for node in nodes:
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             yield from (f"{prefix}{alias.name}".split(".") for alias in node.names)
@@ -47,15 +50,30 @@ def imports(layer):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_folder_imports_only_from_those_above_it(layer):
     allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - BLIND_TO.get(layer, set())
-    assert {parts[1] for parts in imports(layer) if parts[0] == "pe_research"} <= allowed
-    assert any(parts[0] == "flax" for parts in imports(layer)) == (layer == "models")
+    assert {parts[1] for parts in imported(nodes(layer)) if parts[0] == "pe_research"} <= allowed
+    assert any(parts[0] == "flax" for parts in imported(nodes(layer))) == (layer == "models")
 
 
-@pytest.mark.parametrize("layer", ["models", "tasks", "training", "analysis"])
+@pytest.mark.parametrize("layer", ["models", "tasks", "training", "analysis", "identity"])
 def test_no_encoding_is_named(layer):
     constants = {node.value for node in nodes(layer) if isinstance(node, ast.Constant)}
     common_words = {"none", "linear"}  # The second also names a schedule.
     assert not constants & (known_encodings().keys() - common_words)
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions, and those for type checking, count too."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("pe_research/**/*.py")
+    }
+    graph = {module: set() for module in paths}
+    for module, path in paths.items():
+        for parts in imported(ast.walk(ast.parse(path.read_text()))):
+            names = ".".join(parts), ".".join(parts[:-1])
+            graph[module].update([name for name in names if name in paths][:1])
+    assert "pe_research.workdir.lease" in graph["pe_research.workdir.store"]
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_requirements_are_pinned_and_hold_no_url():

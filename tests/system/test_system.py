@@ -1,30 +1,15 @@
-"""Slow tests of real processes and installs."""
+"""The README's first command, as a user runs it."""
 
-import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from tiny import TINY, run_command
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
-SWEEP = ["sweep", "--config", "config.json", "--workers", "2", "--workdir"]
-
-
-def test_editing_a_helper_of_a_method_is_noticed_but_a_comment_is_not(tmp_path):
-    shutil.copytree(ROOT / "pe_research", tmp_path / "pe_research")
-    (tmp_path / "config.json").write_text(json.dumps(TINY | {"encoding": "transformer_xl"}))
-    helper = tmp_path / "pe_research/encodings/sequence/sinusoidal.py"
-    for addition, exit_status in [("", 0), ("# A comment.\n", 0), ("SCALE = 2\n", 2)]:
-        helper.write_text(helper.read_text() + addition)
-        result = run_command(*SWEEP, "out", cwd=tmp_path)
-        assert result.returncode == exit_status, result.stderr
-    assert "transformer_xl has changed" in result.stderr
 
 
 def test_the_quickstart_from_an_installed_wheel(tmp_path):
