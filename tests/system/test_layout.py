@@ -51,7 +51,9 @@ def imported(nodes):
 def test_a_folder_imports_only_from_those_above_it(layer):
     allowed = set(LAYERS[: LAYERS.index(layer) + 1]) - BLIND_TO.get(layer, set())
     assert {parts[1] for parts in imported(nodes(layer)) if parts[0] == "pe_research"} <= allowed
-    assert any(parts[0] == "flax" for parts in imported(nodes(layer))) == (layer == "models")
+    # Relevance propagation intercepts the models' norms.
+    uses_flax = any(parts[0] == "flax" for parts in imported(nodes(layer)))
+    assert uses_flax == (layer in ("models", "inspection"))
 
 
 @pytest.mark.parametrize("layer", ["models", "tasks", "training", "analysis", "identity"])
