@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 # The slow tests need the extras. They are kept apart, since JAX looks for a TPU once it has libtpu.
 FULL := $(VENV)-extras
+# A file's tests stay in one process, so that they share its fixtures.
+PYTEST := pytest --numprocesses 2 --dist loadfile
 INSTALL = $(@D)/bin/uv pip install --quiet --compile-bytecode --python $(@D)/bin/python --requirement requirements.txt --editable
 
 .PHONY: install quickstart test test-slow test-all smoke lint docs requirements
@@ -26,18 +28,17 @@ quickstart: $(READY)
 	$(BIN)/pe-research sweep --config quickstart --workdir out/quickstart
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	$(BIN)/$(PYTEST) -m "not slow"
 
 test-slow: $(FULL)/.installed
-	$(FULL)/bin/pytest --numprocesses 2 -m slow -rfEs
+	$(FULL)/bin/$(PYTEST) -m slow -rfEs
 
 test-all: $(FULL)/.installed
-	$(FULL)/bin/pytest --numprocesses 2 -m "not slow"
-	$(FULL)/bin/pytest --numprocesses 2 -m slow -rfEs
+	$(FULL)/bin/$(PYTEST) -rfEs
 
 smoke: $(READY)
-	$(BIN)/pytest --numprocesses 2 -m "not slow" tests/test_reference_vectors.py tests/test_sweep.py \
-		tests/test_devices.py tests/test_formats.py
+	$(BIN)/$(PYTEST) -m "not slow" tests/encodings/test_reference_vectors.py \
+		tests/sweep/test_sweep.py tests/training/test_devices.py tests/workdir/test_formats.py
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
