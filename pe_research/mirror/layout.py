@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from pe_research import analysis
-from pe_research.analysis.images import extents, same_proportions
-from pe_research.analysis.language import windows_of
+from pe_research.analysis.frames import same_proportions, sizes_of
+from pe_research.analysis.protocols import windows_of
 from pe_research.core.caching import digest
 from pe_research.mirror import names
 from pe_research.runs.config import Flat, nest
@@ -83,11 +83,11 @@ def snapshot(unit: Unit) -> Snapshot:
 
 def _points(curves: pd.DataFrame, labels: pd.Series, settings: Flat) -> pd.DataFrame:
     """Images of other proportions than the training image's are not `on_curve`."""
-    points = curves.assign(label=curves.run_id.map(labels), extent=extents(curves), on_curve=True)
+    points = curves.assign(label=curves.run_id.map(labels), size=sizes_of(curves), on_curve=True)
     if (images := points.axis == "resolution").any():
         trained = settings["train.resolution"]
         points.loc[images, "on_curve"] = [
-            same_proportions(e, trained) for e in points.extent[images]
+            same_proportions(e, trained) for e in points["size"][images]
         ]
     return points
 
@@ -121,14 +121,14 @@ def _training_rows(
 
 
 def _early_score_rows(points: pd.DataFrame) -> Iterator[Row]:
-    """Scores from `eval.every`, at the largest extent only: each one needs its own names."""
+    """Scores from `eval.every`, at the largest size only: each one needs its own names."""
     largest = points[
         points.x == points.groupby(["step", "protocol"], observed=True).x.transform("max")
     ]
-    for (split, protocol, extent), part in largest.assign(x=largest.step).groupby(
-        ["split", "protocol", "extent"], observed=True
+    for (split, protocol, size), part in largest.assign(x=largest.step).groupby(
+        ["split", "protocol", "size"], observed=True
     ):
-        section = f"{names.section(split, protocol)}_at_{extent}"
+        section = f"{names.section(split, protocol)}_at_{size}"
         rows = _over_seeds(part, section, names.scoring(protocol, ""))
         yield from (Row("step", step, values) for step, values in rows.items())
 
@@ -139,9 +139,7 @@ def _final_score_rows(points: pd.DataFrame) -> Iterator[Row]:
     ):
         name = names.section(split, protocol)
         sections = {name: part[part.on_curve]}
-        sections |= {
-            f"{name}_{extent}": at for extent, at in part[~part.on_curve].groupby("extent")
-        }
+        sections |= {f"{name}_{size}": at for size, at in part[~part.on_curve].groupby("size")}
         if axis == "position" and windows_of(protocol):
             sections = {f"{name}_length={length}": at for length, at in part.groupby("x2")}
         elif axis2 == "length":  # A shifted test: a curve over lengths for each depth or density.

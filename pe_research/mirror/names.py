@@ -3,8 +3,7 @@
 import decimal
 import re
 
-from pe_research.analysis.images import growth_of
-from pe_research.analysis.language import windows_of
+from pe_research.analysis.protocols import eval_mode_of
 from pe_research.core.caching import digest
 from pe_research.runs.config import DEFAULTS, Flat
 from pe_research.runs.run import TRACED_KEYS
@@ -30,13 +29,13 @@ def label(settings: Flat) -> str:
 
 def scoring(protocol: str, extension: str) -> str:
     """The end of a label: the `eval` settings, which follow a protocol's first word."""
-    settings = protocol.split()[1:] + [f"extension={_plain(extension)}"] * bool(extension)
+    settings = protocol.split()[1:] + ([f"extension={_plain(extension)}"] if extension else [])
     return "".join(f",{setting}" for setting in settings)
 
 
 def section(name: str, protocol: str) -> str:
     """Each way of growing an image, and of laying windows over text, has charts of its own."""
-    eval_mode = growth_of(protocol) or windows_of(protocol)
+    eval_mode = eval_mode_of(protocol)
     return f"{name}_{eval_mode}" if eval_mode else name
 
 

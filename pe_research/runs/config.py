@@ -168,10 +168,11 @@ def following(tree: Any, values: Flat) -> Flat:
     changed = copy.deepcopy(tree)
     try:
         with changed.ignore_type():
-            for key in present:
-                changed[key] = convert(values[key], TYPES[key], key)
+            changed.update_from_flattened_dict(
+                {k: convert(values[k], TYPES[k], k) for k in present}
+            )
         after = flatten(changed)
-    except (TypeError, ArithmeticError) as error:
+    except (TypeError, KeyError, ArithmeticError) as error:
         raise UsageError(f"A value that the config derives from {present} fails: {error}") from None
     return {k: v for k, v in after.items() if k not in values and repr(v) != repr(before.get(k))}
 

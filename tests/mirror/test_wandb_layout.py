@@ -55,7 +55,9 @@ def test_an_offline_run_matches_the_tables_and_pools_only_seeds(unit, workdir):
         early = rows.query("step < 400 and x == 8")
         assert_mirrors(run, early, f"test_at_8/{name}", "step", "step", "value")
         extrapolation = run.summary[f"extrapolation/{label},examples=16"]
-        assert extrapolation == pytest.approx(final.query("x == 8").value.mean())
+        scored = final.query("x == 8").value.tolist()
+        diverged = [unit.plan["chance"]] * (len(members) - len(scored))
+        assert extrapolation == pytest.approx(np.mean(scored + diverged))
 
     diverged = dict(run.curve("train/diverged/lr=1e-3", "step"))
     assert [diverged[step] for step in (16, 20, 36, 40, 400)] == [0, 1, 1, 2, 2]
