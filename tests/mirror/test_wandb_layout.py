@@ -174,7 +174,8 @@ def test_extensions_come_later_under_names_of_their_own(unit, workdir):
     assert_mirrors(run, final, name, "length", "x", "value")
     shifted = name.replace("test/", "test_density=25e-2/")
     assert_mirrors(run, rows.drop(final.index), shifted, "length", "x2", "value")
-    assert run.summary[name.replace("test/accuracy_mean", "extrapolation")] == final.value.iloc[1]
+    extrapolation = run.summary[name.replace("test/accuracy_mean", "extrapolation")]
+    assert extrapolation == pytest.approx((final.value.iloc[1] + 2 * 0.5) / 3)  # Two diverged.
     names = [name for name in run.axes if name.startswith(ACCURACY)]
     assert len(names) == 4 and not set("".join(names)) & set(". ")
 
