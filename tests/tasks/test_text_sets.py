@@ -1,5 +1,6 @@
 """`text(tfds=...)` and `text(tokenizer=...)`."""
 
+import dataclasses
 import functools
 import hashlib
 import http.server
@@ -27,9 +28,13 @@ from corpora import (
 from pictures import write
 
 from pe_research.errors import UsageError
+from pe_research.identity import probe
+from pe_research.sweep.expansion import expand
+from pe_research.tasks import TextTask
 from pe_research.tasks.text import splitting
 from pe_research.tasks.text.sources import TinyShakespeare
 from pe_research.tasks.text.text import Text
+from tests.support.tiny import TINY
 
 PLAY = prose(400)
 MANY = [prose(10, seed) for seed in range(100)]
@@ -162,10 +167,20 @@ def test_sentences_end_in_any_script(tmp_path, parts):
     assert [task.decode(part) for part in np.split(tokens, ends)[:-1]] == SENTENCES
 
 
-def test_the_fingerprint_tells_where_sentence_ends_are_tagged(text_of):
-    # Without its tags, this corpus had the fingerprint c0b473c1e5623319.
+class AsciiMarksOnly(Text):
+    sentence_ends = TextTask.sentence_ends
+
+
+def test_sentence_marks_change_no_id_and_only_the_probes_of_methods_that_use_them(text_of):
     task = text_of("a.jsonl", json_lines(f"第{n}。" for n in range(99)))
-    assert task.fingerprint == "fd2132e9596a8233"
+    assert task.fingerprint == "c0b473c1e5623319"  # As in workdirs from before 。 was tagged.
+    for encoding, uses_them in {"rope": False, "bipe": True}.items():
+        changes = {"task": task.spec, "encoding": encoding, "model.kind": "decoder"}
+        sweep = expand(TINY, changes | {"eval.tokens": 18})
+        now = sweep.runs[0].recipe()
+        before = dataclasses.replace(now, task=AsciiMarksOnly(path=task.path))
+        tests = probe.tests_for(now, sweep.evaluation)
+        assert (probe.Prober(now, tests).data() != probe.Prober(before, tests).data()) == uses_them
 
 
 def test_pieces_and_a_tokenizers_own_settings_change_no_token(server, tmp_path, monkeypatch):

@@ -19,14 +19,13 @@ from pe_research.tasks.data.split_names import some
 from pe_research.tasks.task import Stream
 from pe_research.tasks.text.leaks import Leaks, find_leaks
 from pe_research.tasks.text.reading import FORMATS
-from pe_research.tasks.text.sentences import TERMINATOR
 from pe_research.tasks.text.sources import Documents
 from pe_research.tasks.text.splitting import STREAMS, Spans, Spool
 from pe_research.tasks.text.vocabulary import Vocabulary
 
 DEFAULT_SHARE = 0.05
 
-_VERSION = 2  # Raise it if the same source would give other files.
+_VERSION = 3  # Raise it if the same source would give other files.
 _FACTS = "facts.json"
 _BLOCK, _BLOCKS = 2**20, 32  # How much of a file is checked each time that it is opened.
 
@@ -35,7 +34,6 @@ class _Written(NamedTuple):
     digest: str
     documents: int
     left_out: int  # Tokens.
-    has_terminator: bool  # Whether a sentence ends with a mark that is not ASCII.
 
 
 class Corpus:
@@ -77,8 +75,6 @@ class Corpus:
             counts = ", ".join(f"{written[s].left_out:,} {s}" for s in STREAMS[1::-1])
             remarks.append(f"Held-out tokens that repeat other splits, left out: {counts}.")
         identity = [self._vocabulary.identity, [one.digest for one in written.values()]]
-        if any(one.has_terminator for one in written.values()):
-            identity.append("Unicode sentence ends")  # Runs without these had other tags.
         facts = {"fingerprint": digest(identity), "left_out": left_out, "remarks": remarks}
         (folder / _FACTS).write_text(json.dumps({"facts": facts, "seal": _seal(folder, facts)}))
 
@@ -113,7 +109,7 @@ class Corpus:
 
     def _write(self, spool: Spool, spans: Spans, leaks: Leaks, target: Path) -> _Written:
         """The text on either side of a leak is joined, since it is still one document."""
-        content, documents, left_out, has_terminator = hashlib.sha256(), 0, 0, False
+        content, documents, left_out = hashlib.sha256(), 0, 0
         boundary = np.array(len(self._vocabulary.sizes) - 1, self._dtype).tobytes()
         encode = self._vocabulary.encode
         with target.open("wb") as file:
@@ -131,10 +127,9 @@ class Corpus:
                         add(boundary if documents else b"")
                         documents += 1
                     add(encode(piece).astype(self._dtype).tobytes())
-                    has_terminator = has_terminator or bool(TERMINATOR.search(piece))
             file.flush()
             os.fsync(file.fileno())
-        return _Written(content.hexdigest(), documents, left_out, has_terminator)
+        return _Written(content.hexdigest(), documents, left_out)
 
 
 def _pieces(spool: Spool, parts: list[tuple[int, int]]) -> Iterator[str]:

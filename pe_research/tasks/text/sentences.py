@@ -15,9 +15,8 @@ _TERMINATORS = (
     "\ua4ff\ua60e\ua60f\ua6f3\ua6f7\ua876\ua877\ua8ce\ua8cf\ua92f\ua9c8\ua9c9\uaa5d\uaa5e"
     "\uaa5f\uaaf0\uaaf1\uabeb\ufe52\ufe56\ufe57\uff01\uff0e\uff1f\uff61"
 )
-TERMINATOR = re.compile(f"[{_TERMINATORS}]")
 # A full stop must end its token, since it also stands in numbers and names.
-ENDS_SENTENCE = re.compile(rf"""\n|[.!?]["')\]]*$|{TERMINATOR.pattern}""")
+ENDS_SENTENCE = re.compile(rf"""\n|[.!?]["')\]]*$|[{_TERMINATORS}]""")
 
 _CODES = np.array([int.from_bytes(mark.encode()) for mark in _TERMINATORS], np.uint32)
 
