@@ -205,7 +205,8 @@ def _(recipe: SequenceRecipe, split: Stream, sizes: Sequence[InputSize]) -> Samp
     task, capacity = recipe.task, int(sizes[-1])
     draw = _problems(task.serving(split), capacity)
     one = jax.tree.leaves(draw.eval_shape(*_spread(sizes, 1)))
-    drawn = _spread(sizes, _count(sum(array.size for array in one), 2**16))
+    numbers, lengths = _spread(sizes, _count(sum(array.size for array in one), 2**16))
+    drawn = numbers + get_args(Stream).index(split) * len(numbers), lengths  # Keys of its own.
     (prompt, answer, *flags), tags, (in_prompt, in_answer) = jax.device_get(draw(*drawn))
     scored, trained, given = (flag.astype(bool) for flag in flags)
     _require_ids(task, f"{split} prompts", prompt[in_prompt], "input_vocab")
@@ -271,7 +272,7 @@ def _problems(task: Task, capacity: int) -> Any:
     """A program that gives problems with zeros for tails, drawn tags, and where tokens are real."""
 
     def one(number: Int[Array, ""], n: Int[Array, ""]) -> Any:
-        key = make_key(0, "check", task._split, number)
+        key = make_key(0, "check", number)
         prompt, *rest = map(jnp.asarray, task.problem(key, n, capacity))
         least, slots = task.prompt_length(capacity), task.answer_length(capacity)
         at = f"at capacity {capacity}"

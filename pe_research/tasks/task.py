@@ -39,8 +39,7 @@ class Task(Named):
     """
 
     family: ClassVar[str] = ""
-    # What reports rank by.
-    metric: ClassVar[Literal["accuracy", "exact_match", "bits_per_byte", "psnr"]] = "accuracy"
+    metric: ClassVar[str] = "accuracy"  # What reports rank by, of those that its recipe scores.
     models: ClassVar[tuple[str, ...]] = ("encoder", "decoder")  # The kinds that can learn it.
     example: ClassVar[str] = ""  # For `list tasks`.
     # What else tests vary beside length, such as "depth", and the values that they try.
@@ -126,11 +125,11 @@ class Task(Named):
         missing = [name for name in ("input_vocab", "output_vocab") if not hasattr(cls, name)]
         if missing:
             return f"it must set {' and '.join(missing)}"
+        if getattr(cls, "input_vocab", None) == 0:
+            return ""  # It is of another modality, whose recipe makes and scores its examples.
         if cls.metric not in ("accuracy", "exact_match"):
             return "`metric` must be 'accuracy' or 'exact_match'"
-        incomplete = cls.sample is Task.sample or cls.solve is Task.solve
-        # A task with no input tokens is of another modality, whose recipe makes its examples.
-        if incomplete and cls.problem is Task.problem and getattr(cls, "input_vocab", None) != 0:
+        if cls.problem is Task.problem and (cls.sample is Task.sample or cls.solve is Task.solve):
             return "it must define `sample` and `solve`, or `problem`"
         if cls.shift_axis and cls.shifted is Task.shifted:
             return "it has a `shift_axis`, so it must define `shifted`"

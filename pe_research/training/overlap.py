@@ -40,12 +40,15 @@ class _Search:
 
     unseen: set[bytes]
     total: int
-    hashes: list[np.ndarray] | None = dataclasses.field(default_factory=list)  # Until one repeats.
+    # Of the training examples so far, while there may be too many kinds for any to be seen.
+    hashes: list[np.ndarray] | None = dataclasses.field(default_factory=list)
 
     def add(self, examples: list[bytes]) -> set[bytes]:
         """Returns the test examples that these are the first to include."""
         new = self.unseen.intersection(examples)
         self.unseen -= new
+        if new:
+            self.hashes = None
         if self.hashes is not None:
             self.hashes.append(np.array([hash(example) for example in examples]))
             # If m examples have no repeat, two are equal with a chance below 6 / m^2, at 95%

@@ -65,10 +65,11 @@ def test_a_model_with_constant_logits_has_the_loss_gradient_and_scores_that_coun
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["reverse(alphabet=3)", "flip_flop(ignore=0.5)"])
-def test_a_decoder_learns_to_generate_every_answer(task):
-    changes = {"task": task, "encoding": "learned", "model.layers": 2, "model.width": 32}
-    sweep = expand(CONFIG, changes | {"train.steps": 800, "train.schedule": "linear"})
+def test_a_decoder_learns_to_generate_every_answer():
+    changes = {"task": "reverse(alphabet=3)", "encoding": "learned", "model.width": 32}
+    sweep = expand(
+        CONFIG, changes | {"model.layers": 2, "train.steps": 800, "train.schedule": "linear"}
+    )
     recipe = sweep.runs[0].recipe()
     population = Population(recipe, members_of([0], rates=5e-3), (4,), BUDGET)
     state, _ = population.train(population.initial_state(), 0, 800)

@@ -134,10 +134,9 @@ def bf16_drift(subject: Subject) -> Finding:
     return Finding(
         f"How much the attention weights of all {heads} heads change when positions start from "
         f"the shift and not from {_FIRST_SHIFT}. It is 0 in exact arithmetic, and 0 is not "
-        "drawn. "
-        "Rounded q and k are the effect that was reported, and any second figure splits it by key. "
-        f"It has peaks where heads attend in these {count} examples. "
-        "Rounded positions merge neighbours above 256: a common bug, which this code avoids.",
+        "drawn. Rounded q and k are the effect that was reported, and any second figure splits it "
+        f"by key. It has peaks where heads attend in these {count} examples. Rounded positions "
+        "merge neighbours above 256: a common bug, which this code avoids.",
         dict(charts),
         summary,
     )
