@@ -78,7 +78,7 @@ def launcher_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description,
         usage="%(prog)s [options] --config NAME|FILE --workdir DIR [sweep arguments]",
-        epilog="All other arguments are those of `pe-research sweep`. See docs/launching.md.",
+        epilog="All other arguments are those of `pe-research sweep`. See docs/howto/launch.md.",
         allow_abbrev=False,
     )
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""Times our trainer, beside the released code of the study if it is given. See docs/speed.md."""
+"""Times our trainer, beside the study's released code if given. See docs/reference/speed.md."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""Writes docs/cost.md: what each encoding costs on one CPU core. Names remeasure only those."""
+"""Writes docs/reference/cost.md: each encoding's cost on a CPU core. Names remeasure only those."""
 
 import argparse
 import contextlib
@@ -26,7 +26,7 @@ from pe_research.encodings import known_encodings
 from pe_research.workers.compile_cache import use_compile_cache
 
 HERE = Path(__file__).parent
-RECORD, PAGE = HERE / "cost.json", HERE.parents[1] / "docs/cost.md"
+RECORD, PAGE = HERE / "cost.json", HERE.parents[1] / "docs/reference/cost.md"
 INTRODUCTION = """\
 # What each encoding costs
 

@@ -1,4 +1,4 @@
-"""The parts of a metric's name in W&B. docs/wandb.md lists the names."""
+"""The parts of a metric's name in W&B. docs/reference/wandb.md lists the names."""
 
 import decimal
 import re

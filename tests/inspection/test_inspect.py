@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from corpora import prose
 from inspected import SLOPES
-from manual import ROOT, blocks
+from manual import ROOT, example
 from numpy.testing import assert_allclose
 from tiny import TINY, VIT
 
@@ -178,7 +178,7 @@ def test_figures_draw_their_tables():
 
 
 def test_every_diagnostic_and_measure_is_documented():
-    text = (ROOT / "docs/diagnostics.md").read_text()
+    text = (ROOT / "docs/reference/diagnostics.md").read_text()
     drawn = text.partition("## What is drawn")[2].partition("\n## ")[0]
     assert re.findall(r"^\| `(\w+)`", drawn, re.M) == [*DIAGNOSTICS]
     assert all(f"`{name}(" in text for name in measures.__all__)
@@ -187,6 +187,6 @@ def test_every_diagnostic_and_measure_is_documented():
 @pytest.mark.slow
 def test_the_documented_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text(blocks("docs/diagnostics.md", "python")[0])
+    (tmp_path / "example.py").write_text(example("look_inside.py"))
     runpy.run_path("example.py")
     assert capsys.readouterr().out.endswith("(1, 2, 10, 10)\n")

@@ -4,14 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from manual import blocks
+from manual import example
 from tiny import TINY
 
 from pe_research.cli import main
 from pe_research.errors import UsageError
 from pe_research.sweep import catalogue, report, run_sweep
 
-METHOD, TASK = blocks("docs/tutorial.md", "python")
+METHOD, TASK = example("log_bias.py"), example("largest.py")
 pytestmark = pytest.mark.usefixtures("no_figures")
 CONFIG = TINY | {"task": "largest", "encoding": "randomized+log_bias", "sweep": {}}
 

@@ -1,4 +1,4 @@
-"""Seeds drawn from known distributions. Run this file for the tables of docs/statistics.md."""
+"""Seeds drawn from known distributions. Run it for the tables of docs/reference/scores.md."""
 
 import numpy as np
 from scipy import special, stats

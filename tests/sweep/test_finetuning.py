@@ -5,12 +5,12 @@ import runpy
 import shutil
 
 import jax
+import manual
 import numpy as np
 import optax
 import pytest
 from corpora import SENTENCEPIECE, saved
 from editing import edit, files
-from manual import blocks
 from tiny import TINY, VIT, members_of, recipe_of
 
 from pe_research import analysis
@@ -412,6 +412,6 @@ def test_a_vit_in_a_bucket_goes_on_unchanged_at_a_higher_resolution(gcs, tmp_pat
 def test_the_documented_example_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus.txt").write_text(CORPUS)
-    (tmp_path / "example.py").write_text(blocks("docs/finetuning.md", "python")[0])
+    (tmp_path / "example.py").write_text(manual.example("fine_tune.py"))
     runpy.run_path("example.py")
     assert capsys.readouterr().out.startswith("(7, 257)\n")

@@ -32,7 +32,7 @@ def script(monkeypatch):
 
 def test_the_pages_show_the_records(script):
     tables = script("tables").markdown(json.loads((FOLDER / "speed.json").read_text()))
-    assert tables in (ROOT / "docs/speed.md").read_text()
+    assert tables in (ROOT / "docs/reference/speed.md").read_text()
     cost = script("cost")
     assert cost.PAGE.read_text() == cost.page(json.loads(cost.RECORD.read_text()))
 

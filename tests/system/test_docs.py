@@ -1,98 +1,142 @@
-"""The docs describe the code as it is, and their examples run as printed."""
+"""The manual describes the code as it is."""
 
 import json
-import os
 import re
 import runpy
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+import shlex
+import typing
 
-import pytest
-from manual import ROOT, blocks
-from tiny import TINY, run_command
+from manual import PAGES, ROOT, blocks
 
-from pe_research.runs.config import DEFAULTS
-from pe_research.runs.plugins import use_plugins
+from pe_research.checking import laws, tasks
+from pe_research.cli.arguments import parse
+from pe_research.core import Encoding
+from pe_research.runs.config import DEFAULTS, RUN_KEYS, require_known
 from pe_research.sweep.expansion import expand
-from pe_research.tasks import View, parse_task
+from pe_research.tasks import Task
+from pe_research.workdir import tables
+from pe_research.workdir.records import File
+from pe_research.workdir.store import Unit, Workdir
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("experiments/**/README.md")]
+GENERATE = runpy.run_path(str(ROOT / "docs/generate.py"))
+REFERENCE = ROOT / "docs/reference"
 
 
-def test_the_catalogue_is_up_to_date():
-    generate = runpy.run_path(str(ROOT / "docs/generate.py"))
-    assert generate["PAGE"].read_text() == generate["page"](), "run `make docs`"
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
 
 
-def test_every_key_is_documented_with_its_default():
-    rows = re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", (ROOT / "docs/configs.md").read_text(), re.M)
-    assert {key: json.loads(text) for key, text in rows} == json.loads(json.dumps(DEFAULTS))
+def first_cells(page, heading):
+    """Of the tables between a heading and the next, without their own headers."""
+    section = (REFERENCE / page).read_text().partition(f"# {heading}\n")[2].partition("\n#")[0]
+    return re.findall(r"^\| (.*?) \|.*\n(?!\| ?---)", section + "\n", re.MULTILINE)
+
+
+def named(page, heading):
+    return set(re.findall(r"`(.*?)`", " ".join(first_cells(page, heading))))
+
+
+# The reference.
+
+
+def test_the_generated_parts_are_up_to_date():
+    pages = list(REFERENCE.glob("*.md"))
+    assert not [p.name for p in pages if p.read_text() != GENERATE["refilled"](p)], (
+        "run `make docs`"
+    )
+    used = re.findall(r"<!-- generated: (\w+)", "".join(page.read_text() for page in pages))
+    assert sorted(used) == sorted(GENERATE["PARTS"])
+
+
+def test_every_key_has_a_meaning():
+    assert {key for key, text in GENERATE["key_meanings"]().items() if text} == set(DEFAULTS)
+
+
+def test_every_law_is_documented():
+    for heading, known in [("For an encoding", laws.LAWS), ("For a task", tasks._LAWS)]:
+        assert [cell.lower() for cell in first_cells("laws.md", heading)] == list(known)
+
+
+def test_every_declaration_is_documented():
+    def declared(cls):
+        hints = typing.get_type_hints(cls).items()
+        return {
+            n for n, hint in hints if typing.get_origin(hint) is typing.ClassVar and n[0] != "_"
+        }
+
+    properties = {name for name, member in vars(Encoding).items() if isinstance(member, property)}
+    assert named("hooks.md", "Declarations") == declared(Encoding) | properties - {"hooks"}
+    assert named("tasks.md", "Task contract") == declared(Task) | {"input_vocab", "output_vocab"}
+
+
+def test_every_column_is_documented():
+    runs = tables.runs_table([])
+    frames = {"runs": runs, "curves": tables.curves_table([], runs)}
+    for name, frame in (frames | {"training": tables.training_table([])}).items():
+        documented = named("workdir.md", f"{name}.csv")
+        assert set(frame) - set(RUN_KEYS) <= documented <= set(frame), name
+
+
+def test_every_file_is_documented():
+    folder = ROOT / "tests/formats/1/tuned/workdir"
+    unit = Unit(Workdir.open(folder), "any")
+    records = {each.name for each in vars(unit).values() if isinstance(each, File)}
+    assert records == {name for name in named("workdir.md", "The record") if "/" not in name}
+    documented = {name.rstrip("/") for name in named("workdir.md", "Files")}
+    assert {path.name for path in ROOT.glob("tests/formats/*/*/workdir/*")} <= documented
+
+
+# Every page.
+
+
+def test_links_and_anchors_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
+
+    broken = []
+    for page in PAGES:
+        for link in re.findall(r'(?:\]\(|src=")(?!http)([^)"]+)', prose(page)):
+            file, _, anchor = link.partition("#")
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {link}")
+    assert not broken
+
+
+def test_the_index_lists_every_page():
+    linked = set(re.findall(r"\]\(([\w/]+\.md)\)", (ROOT / "docs/index.md").read_text()))
+    pages = {path.relative_to(ROOT / "docs").as_posix() for path in ROOT.glob("docs/**/*.md")}
+    assert linked == pages - {"index.md"}
+
+
+def test_the_files_that_the_manual_names_exist():
+    text = "".join(map(prose, PAGES))
+    paths = set(re.findall(r"`(\w+/[\w/]+\.py)`", text))
+    assert paths and not [
+        p for p in paths if not (ROOT / p).exists() and not (ROOT / "pe_research" / p).exists()
+    ]
+
+
+def test_the_pages_that_the_code_names_exist():
+    folders = ["pe_research", "launch", "experiments", "notebooks", "configs"]
+    files = [
+        f for name in folders for f in (ROOT / name).rglob("*") if f.suffix in (".py", ".ipynb")
+    ]
+    pages = {page for file in files for page in re.findall(r"docs/[\w/]+\.md", file.read_text())}
+    assert pages and not [page for page in pages if not (ROOT / page).exists()]
+
+
+def test_every_command_parses():
+    text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
+    commands = re.findall(r"^pe-research ([^\[\n]*(?:'\[\]'[^\[\n]*)*)$", text, re.MULTILINE)
+    assert len(commands) > 40
+    for command in commands:
+        for key in parse(shlex.split(command, comments=True)).overrides:
+            if key not in ("sweep.together", "sweep.model.activation"):  # A how-to adds the second.
+                require_known(key.removeprefix("sweep."))
 
 
 def test_every_json_example_is_a_config():
     examples = [json.loads(text) for page in PAGES for text in blocks(page, "json")]
-    assert examples and all(len(expand(example).runs) > 1 for example in examples)
-
-
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
-
-
-@pytest.mark.parametrize(
-    ("page", "printed"),
-    [
-        ("docs/encodings.md", "(8, 10, 4, 8)"),
-        pytest.param("docs/results.md", "rope", marks=pytest.mark.slow),
-    ],
-)
-def test_the_last_python_example_runs(page, printed, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text(blocks(page, "python")[-1])
-    runpy.run_path("example.py")
-    assert printed in capsys.readouterr().out
-
-
-def test_the_statistics_example_runs(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(ROOT)
-    (tmp_path / "example.py").write_text(blocks("docs/statistics.md", "python")[0])
-    runpy.run_path(str(tmp_path / "example.py"))
-    assert "| mean over tasks | 0." in capsys.readouterr().out
-
-
-def test_the_image_task_is_what_it_says(tmp_path):
-    (tmp_path / "taller.py").write_text(blocks("docs/images.md", "python")[0])
-    use_plugins([tmp_path / "taller.py"])
-    view = View((8, 8), (12, 16), 4, "canvas")
-    images, labels = parse_task("taller").batch("test", 0, 0, 50, view)
-    heights, widths = images[:, :, 0].sum((1, 2)), images[:, 0].sum((1, 2))
-    assert images.shape == (50, 12, 16, 1) and (labels[:, 0] == (heights > widths)).all()
-    assert 0 < labels.mean() < 1
-
-
-@pytest.mark.slow
-def test_the_tutorial_runs_as_printed(tmp_path):
-    names = re.findall(r"Save this as `(.*?)`", (ROOT / "docs/tutorial.md").read_text())
-    for name, source in zip(names, blocks("docs/tutorial.md", "python"), strict=True):
-        (tmp_path / name).write_text(source)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    script = "".join(blocks("docs/tutorial.md", "sh"))
-    printed = subprocess.check_output(
-        ["sh", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, text=True
-    )
-    for text in ("every law holds", "log_bias(start=1.0)", "6 runs: 6 done", "9 runs: 9 done"):
-        assert text in printed
-
-
-@pytest.mark.slow
-def test_the_tutorial_method_trains_in_a_fork(tmp_path):
-    shutil.copytree(ROOT / "pe_research", tmp_path / "pe_research")
-    (tmp_path / "pe_research/encodings/log_bias.py").write_text(
-        blocks("docs/tutorial.md", "python")[0]
-    )
-    (tmp_path / "config.json").write_text(json.dumps(TINY | {"encoding": "log_bias"}))
-    result = run_command("sweep", "--config", "config.json", "--workdir", "out", cwd=tmp_path)
-    assert "2 runs: 2 done" in result.stdout, result.stderr
+    assert examples and all(len(expand(each).runs) > 1 for each in examples)

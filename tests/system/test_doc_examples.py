@@ -1,0 +1,128 @@
+"""The manual's examples run as printed.
+
+Those of fine-tuning and of `inspect` are run among the tests of those features.
+"""
+
+import dataclasses
+import json
+import os
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from manual import ROOT, blocks, example
+from tiny import TINY, run_command
+
+from pe_research.cli import main
+from pe_research.core import Context, Dims, make_key
+from pe_research.encodings import parse_encoding
+from pe_research.runs.plugins import use_plugins
+from pe_research.tasks import View, parse_task
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+
+def run_example(title, folder):
+    (folder / title).write_text(example(title))
+    runpy.run_path(str(folder / title))
+
+
+def plug_in(title, folder):
+    (folder / title).write_text(example(title))
+    use_plugins([folder / title])
+
+
+@pytest.mark.parametrize(
+    ("title", "printed"),
+    [
+        ("own_model.py", "(8, 10, 4, 8)"),
+        ("base_bound.py", "rope(base=4"),
+        ("compare.py", "| mean over tasks | 0.067"),
+        ("from_python.py", "4950 165"),
+    ],
+)
+def test_an_example_runs(title, printed, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "experiments").symlink_to(ROOT / "experiments")
+    run_example(title, tmp_path)
+    assert printed in capsys.readouterr().out
+
+
+def test_the_modality_is_the_one_that_is_tested():
+    assert (ROOT / "tests/support/series.py").read_text().endswith(example("series.py"))
+
+
+def test_the_image_task_is_what_it_says(tmp_path):
+    plug_in("taller.py", tmp_path)
+    view = View((8, 8), (12, 16), 4, "canvas")
+    images, labels = parse_task("taller").batch("test", 0, 0, 50, view)
+    heights, widths = images[:, :, 0].sum((1, 2)), images[:, 0].sum((1, 2))
+    assert images.shape == (50, 12, 16, 1) and (labels[:, 0] == (heights > widths)).all()
+    assert 0 < labels.mean() < 1
+
+
+def test_the_task_that_reads_a_file_is_what_it_says(tmp_path):
+    plug_in("strands.py", tmp_path)
+    first, second = tmp_path / "first.txt", tmp_path / "second.txt"
+    first.write_text("A" * 24 + "CCC" + "GGT")
+    second.write_text("A" * 24 + "CCC" + "GGA")
+    task = parse_task(f"opposite_strand(path={str(first)!r})")
+    for split, strands in {"train": "AAA TTT", "validation": "CCC GGG", "test": "GGT ACC"}.items():
+        problem = task.serving(split).problem(make_key(0), jnp.array(3), 5)
+        assert ["".join("ACGT"[i] for i in ids[:3]) for ids in problem[:2]] == strands.split()
+    assert task.fingerprint != dataclasses.replace(task, path=str(second)).fingerprint
+
+
+def test_the_method_of_the_readme_is_what_it_says(tmp_path):
+    plug_in("root_bias.py", tmp_path)
+    ctx = Context.at(jnp.array([0, 4, 9]), Dims(width=4, heads=2))
+    (method,) = parse_encoding("root_bias").parts
+    np.testing.assert_allclose(method.bias({}, None, None, ctx)[:, 0], [[0, -2, -3], [0, -1, -1.5]])
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_printed(tmp_path, monkeypatch, capsys):
+    """In this process and with one worker, since importing JAX for each would double the time."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for title in re.findall(r'title="(.*?)"', (ROOT / "docs/tutorial.md").read_text()):
+        (tmp_path / title).write_text(example(title))
+    for line in "".join(blocks("docs/tutorial.md", "sh")).replace("\\\n", "").splitlines():
+        program, *words = shlex.split(line)
+        if program == "pe-research":
+            assert main([*words, "--workers=1"] if words[0] == "sweep" else words) == 0, line
+        else:
+            subprocess.run(line, shell=True, check=True)
+    printed = capsys.readouterr().out
+    assert printed.count("every law holds") == 3
+    assert "log_bias(start=1.0)" in printed and "6 runs: 6 done" in printed
+    assert pd.read_csv("out/strands/runs.csv")["task.data"].notna().all()
+
+
+@pytest.mark.slow
+def test_a_fork_with_the_method_of_the_readme_and_a_new_model_option_trains(tmp_path):
+    package = shutil.copytree(ROOT / "pe_research", tmp_path / "pe_research")
+    (package / "encodings/root_bias.py").write_text(example("root_bias.py"))
+    (field,) = blocks("docs/howto/model.md", "python")
+    for file, old, new in [
+        ("settings.py", "    patch: ", f"    {field}    patch: "),
+        ("block.py", "nn.relu", "getattr(nn, self.settings.activation)"),
+    ]:
+        path = package / "models" / file
+        path.write_text(path.read_text().replace(old, new))
+    config = TINY | {"encoding": "root_bias", "sweep": {"model": {"activation": ["relu", "gelu"]}}}
+    config["eval"] = {"lengths": [6], "examples": 16, "splits": ["test"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    arguments = "--config", "config.json", "--workdir", "out", "--workers", 1
+    result = run_command("sweep", *arguments, cwd=tmp_path)
+    assert "2 runs: 2 done" in result.stdout, result.stderr
+    curves = pd.read_csv(tmp_path / "out/curves.csv").query("metric == 'loss'")
+    assert curves.groupby("model.activation").value.mean().nunique() == 2
