@@ -335,7 +335,7 @@ def test_workers_that_start_together_tokenize_once(text_of, capsys):
     assert capsys.readouterr().err.count("into tokens") == 1
 
 
-@pytest.mark.parametrize("name", ["train", "test", "facts.json"])
+@pytest.mark.parametrize("name", ["train", "test", "facts.json", "seal"])
 def test_a_damaged_cache_is_made_again(text_of, name):
     task = text_of("a.txt", BOOK)
     expected = contents(task)

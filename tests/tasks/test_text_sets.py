@@ -31,8 +31,7 @@ from pe_research.errors import UsageError
 from pe_research.identity import probe
 from pe_research.sweep.expansion import expand
 from pe_research.tasks import TextTask
-from pe_research.tasks.text import splitting
-from pe_research.tasks.text.sources import TinyShakespeare
+from pe_research.tasks.text import sources, splitting
 from pe_research.tasks.text.text import Text
 from tests.support.tiny import TINY
 
@@ -40,7 +39,7 @@ PLAY = prose(400)
 MANY = [prose(10, seed) for seed in range(100)]
 WHOLE_MARKS = BPE | {"model": bpe(BPE["model"]["vocab"], [["ã", "Ģ"], ["ãĢ", "Ĥ"], ["Ø", "Ł"]])}
 WHOLE_MARKS["added_tokens"] = []
-PUBLISHED = TinyShakespeare.url, TinyShakespeare.stamp
+PUBLISHED = sources._URL, sources._SHA256
 
 
 @pytest.fixture(autouse=True)
@@ -61,8 +60,8 @@ def server(tmp_path, monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.asked, server.folder = [], Path(folder)
         url = f"http://127.0.0.1:{server.server_port}/input.txt"
-        monkeypatch.setattr(TinyShakespeare, "url", url)
-        monkeypatch.setattr(TinyShakespeare, "stamp", hashlib.sha256(PLAY.encode()).hexdigest())
+        monkeypatch.setattr(sources, "_URL", url)
+        monkeypatch.setattr(sources, "_SHA256", hashlib.sha256(PLAY.encode()).hexdigest())
         monkeypatch.setattr(hub, "hf_hub_download", from_hub)
         monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_: None)
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -92,11 +92,8 @@ def parquet(file: Path, field: str) -> Iterator[str]:
                 yield _text(cell, field, f"{file}, row {number:,},")
 
 
-READERS: dict[str, Reader] = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines", ".json"], json_lines),
-    **dict.fromkeys([".csv", ".tsv", ".tab"], table),
-    **dict.fromkeys([".parquet", ".pq"], parquet),
-}
+JSON = {".jsonl", ".ndjson", ".jsonlines", ".json"}
+TABLES = {".csv": table, ".tsv": table, ".tab": table, ".parquet": parquet, ".pq": parquet}
 
 
 def _matches(names: list[str], field: str) -> list[int]:
@@ -108,31 +105,25 @@ def _matches(names: list[str], field: str) -> list[int]:
 
 def _column(names: list[str], field: str, file: Path) -> int:
     if not (found := _matches(names, field)):
-        raise _no_column(names, field, file)
+        raise UsageError(
+            f"{file} has no column {field!r}. Set field to one of {[n[:40] for n in names[:20]]}, "
+            "or add a header that names the columns."
+        )
     if len(found) > 1:
         raise UsageError(f"{file} has {len(found)} columns called {field!r}. Rename all but one.")
     return found[0]
 
 
-def _no_column(names: list[str], field: str, file: Path) -> UsageError:
-    return UsageError(
-        f"{file} has no column {field!r}. Set field to one of {[n[:40] for n in names[:20]]}, or "
-        "add a header that names the columns."
-    )
-
-
 def _find_header(head: list[str], file: Path, field: str) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter with which it names `field`."""
+    """The number of lines above the header, and its delimiter. It names `field` if any does."""
     rows = {}
     for place in itertools.product(range(len(head)), _DELIMITERS):
         with contextlib.suppress(csv.Error):
             rows[place] = next(csv.reader([head[place[0]]], delimiter=place[1]))
     if not any(map(any, rows.values())):
         raise UsageError(f"{file} is empty. Replace or remove it.")
-    if not (headers := [place for place, row in rows.items() if _matches(row, field)]):
-        raise _no_column(max(rows.values(), key=lambda row: any(row[1:])), field, file)
     # A title may be the field's name too, but it is alone in its row.
-    return max(headers, key=lambda place: any(rows[place][1:]))
+    return max(rows, key=lambda place: (bool(_matches(rows[place], field)), any(rows[place][1:])))
 
 
 def _parsed(text: str, where: str, remedy: str) -> list | dict:

@@ -1,7 +1,6 @@
 """From a file of text, compressed or not, to its characters."""
 
 import contextlib
-import functools
 import io
 import json
 import lzma
@@ -50,10 +49,16 @@ def open_text(file: Path, errors: str = "surrogateescape") -> Iterator[IO[str]]:
         yield io.TextIOWrapper(data, json.detect_encoding(data.peek(4)[:4]), errors)
 
 
+def head(file: Path) -> str:
+    """Its first characters after any white space, even if it is not text."""
+    with open_text(file, errors="replace") as text:
+        return text.read(4096).lstrip(BOM).lstrip()
+
+
 def pieces(file: Path) -> Iterator[str]:
     line = 1
     with open_text(file) as text:
-        for piece in iter(functools.partial(text.read, _PIECE), ""):
+        for piece in iter(lambda: text.read(_PIECE), ""):
             yield _checked(piece, file, line)
             line += piece.count("\n")
 

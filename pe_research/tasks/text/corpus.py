@@ -8,43 +8,40 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from pe_research.core.caching import cache_folder, digest
 from pe_research.errors import UsageError
-from pe_research.tasks.data.preparing import fill_once
+from pe_research.tasks.data.preparing import checksum, fill_once
 from pe_research.tasks.data.split_names import some
 from pe_research.tasks.task import Stream
+from pe_research.tasks.text.folders import FORMATS
 from pe_research.tasks.text.leaks import Leaks, find_leaks
-from pe_research.tasks.text.reading import FORMATS
-from pe_research.tasks.text.sources import Documents
+from pe_research.tasks.text.sources import Source
 from pe_research.tasks.text.splitting import STREAMS, Spans, Spool
 from pe_research.tasks.text.vocabulary import Vocabulary
 
 DEFAULT_SHARE = 0.05
 
 _VERSION = 3  # Raise it if the same source would give other files.
-_FACTS = "facts.json"
+_FACTS, _SEAL = "facts.json", "seal"
 _BLOCK, _BLOCKS = 2**20, 32  # How much of a file is checked each time that it is opened.
 
 
 class _Written(NamedTuple):
-    digest: str
     documents: int
     left_out: int  # Tokens.
 
 
 class Corpus:
-    def __init__(
-        self, source: Documents, vocabulary: Vocabulary, shares: dict[Stream, float]
-    ) -> None:
+    def __init__(self, source: Source, vocabulary: Vocabulary, shares: dict[Stream, float]) -> None:
         self._source, self._vocabulary, self._shares = source, vocabulary, shares
         self._dtype = np.dtype("<u2" if len(vocabulary.sizes) <= 2**16 else "<u4")
         name = digest([_VERSION, source.stamp, vocabulary.stamp, shares])
         folder = fill_once(cache_folder("text") / name, self._fill, _is_sound)
-        facts = json.loads((folder / _FACTS).read_bytes())["facts"]
+        facts = json.loads((folder / _FACTS).read_bytes())
         self.fingerprint: str = facts["fingerprint"]
         self.left_out: int = facts["left_out"]
         self.remarks: list[str] = facts["remarks"]
@@ -54,7 +51,7 @@ class Corpus:
         source = self._source
         print(f"Turning {source.where} into tokens, once.", file=sys.stderr)
         with tempfile.TemporaryFile(dir=folder) as file:
-            spool = Spool(file, source.documents())
+            spool = Spool(file, source.documents)
             spans = spool.split(self._shares)
             self._check(spool, spans)
             leaks = find_leaks(spool, spans, folder)
@@ -74,9 +71,10 @@ class Corpus:
         if left_out := sum(one.left_out for one in written.values()):
             counts = ", ".join(f"{written[s].left_out:,} {s}" for s in STREAMS[1::-1])
             remarks.append(f"Held-out tokens that repeat other splits, left out: {counts}.")
-        identity = [self._vocabulary.identity, [one.digest for one in written.values()]]
+        identity = [self._vocabulary.identity, [checksum(folder / s) for s in STREAMS]]
         facts = {"fingerprint": digest(identity), "left_out": left_out, "remarks": remarks}
-        (folder / _FACTS).write_text(json.dumps({"facts": facts, "seal": _seal(folder, facts)}))
+        (folder / _FACTS).write_text(json.dumps(facts))
+        (folder / _SEAL).write_bytes(_seal(folder))
 
     def _check(self, spool: Spool, spans: dict[Stream, Spans]) -> None:
         where, skipped = self._source.where, self._source.skipped
@@ -109,49 +107,42 @@ class Corpus:
 
     def _write(self, spool: Spool, spans: Spans, leaks: Leaks, target: Path) -> _Written:
         """The text on either side of a leak is joined, since it is still one document."""
-        content, documents, left_out = hashlib.sha256(), 0, 0
+        documents, left_out, encode = 0, 0, self._vocabulary.encode
         boundary = np.array(len(self._vocabulary.sizes) - 1, self._dtype).tobytes()
-        encode = self._vocabulary.encode
         with target.open("wb") as file:
-
-            def add(data: bytes) -> None:
-                content.update(data)
-                file.write(data)
-
             for number, (first, last) in enumerate(spans):
                 edges = [int(first), *itertools.chain(*leaks.get(number, ())), int(last)]
                 parts = list(itertools.pairwise(edges))
                 left_out += sum(len(encode(piece)) for piece in _pieces(spool, parts[1::2]))
                 for count, piece in enumerate(_pieces(spool, parts[::2])):
                     if count == 0:
-                        add(boundary if documents else b"")
+                        file.write(boundary if documents else b"")
                         documents += 1
-                    add(encode(piece).astype(self._dtype).tobytes())
+                    file.write(encode(piece).astype(self._dtype).tobytes())
             file.flush()
             os.fsync(file.fileno())
-        return _Written(content.hexdigest(), documents, left_out)
+        return _Written(documents, left_out)
 
 
 def _pieces(spool: Spool, parts: list[tuple[int, int]]) -> Iterator[str]:
     return (piece for start, stop in parts if start < stop for piece in spool.pieces(start, stop))
 
 
-def _seal(folder: Path, facts: dict[str, Any]) -> str:
+def _seal(folder: Path) -> bytes:
     """Covers small files whole, and evenly spaced blocks of large ones."""
-    seal = hashlib.sha256(digest(facts).encode())
-    for stream in STREAMS:
-        size = (folder / stream).stat().st_size
+    seal = hashlib.sha256()
+    for name in (*STREAMS, _FACTS):
+        size = (folder / name).stat().st_size
         seal.update(str(size).encode())
-        with (folder / stream).open("rb") as file:
+        with (folder / name).open("rb") as file:
             for start in range(0, size, max(_BLOCK, size // _BLOCKS)):
                 file.seek(start)
                 seal.update(file.read(_BLOCK))
-    return seal.hexdigest()
+    return seal.digest()
 
 
 def _is_sound(folder: Path) -> bool:
     try:
-        kept = json.loads((folder / _FACTS).read_bytes())
-        return kept["seal"] == _seal(folder, kept["facts"])
-    except (OSError, ValueError, LookupError, TypeError):
+        return (folder / _SEAL).read_bytes() == _seal(folder)
+    except OSError:
         return False

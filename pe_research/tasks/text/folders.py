@@ -1,21 +1,23 @@
 """The documents of a file or a folder: which files are data, and the split of each."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
-from pe_research.tasks.data import text_files
+from pe_research.tasks.data import records, text_files
 from pe_research.tasks.data.files import below, broken, stamp_of
 from pe_research.tasks.data.split_names import Name, Split, how_read, read_name
 from pe_research.tasks.data.text_files import format_suffix
 from pe_research.tasks.task import Stream
-from pe_research.tasks.text import reading
-from pe_research.tasks.text.reading import Document, Format
-from pe_research.tasks.text.sources import DEFAULT_FIELD
+from pe_research.tasks.text.reading import Documents, with_unix_lines
+from pe_research.tasks.text.sources import DEFAULT_FIELD, Source
 
+FORMATS = "plain text, JSON Lines, JSON, CSV, TSV or Parquet, which may be .gz, .bz2, .xz or .zst"
 _TEXT = {".txt", ".text"}
+# These are not plain text, though their first bytes may look it.
+_NOT_READ = {".pdf", ".rtf", ".arrow", ".feather", ".lz4", ".br", ".pkl", ".xls"}
 _NO_DATA = re.compile(
     r"(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff|bib))?"
     r"|(dataset_infos?|dataset_dict|state)\.json|.*(~|\.bak)",
@@ -25,59 +27,60 @@ _NO_DATA = re.compile(
 _CODE = re.compile(r"\.(py|[ch](pp)?|cc|cs|[jt]sx?|java|kt|go|rs|rb|php|swift|scala|lua|jl|sh)")
 
 
-class FileDocuments:
-    def __init__(self, root: Path, field: str) -> None:
-        self._root, self._field = root, field
-        self.where = str(root)
-        self.skipped: list[str] = []
-        self._files = list(below(root)) if root.is_dir() else [root]
-        for file in self._files:
-            if not file.is_file():
-                raise broken(file)
-        self.stamp = digest([str(root.absolute()), stamp_of(self._files), field])
+def from_files(root: Path, field: str) -> Source:
+    files = list(below(root)) if root.is_dir() else [root]
+    skipped: list[str] = []
+    for file in files:
+        if not file.is_file():
+            raise broken(file)
 
-    def documents(self) -> Iterator[tuple[Stream, Document]]:
-        formats = self._data_files()
-        self.skipped = [str(f.relative_to(self._root)) for f in self._files if f not in formats]
-        if self._field != DEFAULT_FIELD and set(formats.values()) == {"plain"}:
+    def documents() -> Documents:
+        readers = _readers(files, root)
+        skipped.extend(str(file.relative_to(root)) for file in files if file not in readers)
+        if field != DEFAULT_FIELD and set(readers.values()) == {None}:
             raise UsageError(
-                f"field is for JSON and tables, and {self.where} is plain text. Remove it, or give "
-                "a table the suffix .csv or .tsv."
+                f"field is for JSON and tables, and {root} is plain text. Remove it, or give a "
+                "table the suffix .csv or .tsv."
             )
-        for file, stream in _streams(list(formats), self._root).items():
-            if callable(read := formats[file]):
-                texts = map(reading.with_unix_lines, read(file, self._field))
-                yield from ((stream, [text]) for text in texts)
+        for file, stream in _streams(list(readers), root).items():
+            if read := readers[file]:
+                yield from ((stream, [with_unix_lines(text)]) for text in read(file, field))
             else:
                 yield stream, text_files.pieces(file)
 
-    def _data_files(self) -> dict[Path, Format]:
-        formats: dict[Path, Format] = {}
-        for file in self._files:
-            if file != self._root and _NO_DATA.fullmatch(file.name):
-                continue
-            if (found := reading.format_of(file)) != "unknown":
-                formats[file] = found
-            elif format_suffix(file) in {*_TEXT, ".md"}:
-                formats[file] = "plain"  # Reading it then names the line at fault.
-            elif file == self._root:
-                raise UsageError(
-                    f"{file} is in a format that is not read ({file.suffix or 'binary'}). Unpack "
-                    f"or convert it to {reading.FORMATS}."
-                )
-        # A published data set comes with its documentation and scripts.
-        with_records = [file for file, found in formats.items() if callable(found)]
-        extras = {
-            file
-            for file, found in formats.items()
-            if found == "plain" and format_suffix(file) not in {*_TEXT, ""}
-        }
-        if _size(with_records) > _size(list(extras)):
-            return {file: found for file, found in formats.items() if file not in extras}
-        return formats
+    stamp = digest([str(root.absolute()), stamp_of(files), field])
+    return Source(str(root), stamp, documents(), skipped)
 
 
-def _size(files: list[Path]) -> int:
+def _readers(files: list[Path], root: Path) -> dict[Path, records.Reader | None]:
+    """The files that are data, each with the reader of its records, or None for plain text."""
+    readers: dict[Path, records.Reader | None] = {}
+    for file in files:
+        if file != root and _NO_DATA.fullmatch(file.name):
+            continue
+        suffix = format_suffix(file)
+        head = "" if suffix in records.TABLES else text_files.head(file)
+        # A binary file that is named as text is read, which names the line at fault.
+        is_text = suffix in {*_TEXT, ".md"} or (suffix not in _NOT_READ and "\0" not in head)
+        if suffix in records.TABLES:
+            readers[file] = records.TABLES[suffix]
+        elif suffix in records.JSON:
+            readers[file] = records.json_array if head.startswith("[") else records.json_lines
+        elif is_text:
+            readers[file] = records.json_lines if re.match(r'\{\s*"', head) else None
+        elif file == root:
+            raise UsageError(
+                f"{file} is in a format that is not read ({file.suffix or 'binary'}). Unpack or "
+                f"convert it to {FORMATS}."
+            )
+    # A published data set comes with its documentation and scripts.
+    extras = {f for f, read in readers.items() if not read and format_suffix(f) not in {*_TEXT, ""}}
+    if _size(filter(readers.get, readers)) > _size(extras):
+        return {file: read for file, read in readers.items() if file not in extras}
+    return readers
+
+
+def _size(files: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
@@ -109,7 +112,7 @@ def _streams(files: list[Path], root: Path) -> dict[Path, Stream]:
         all(mark.is_title for file in held_out for mark in marks[file])
         and 10 * len(held_out) < len(files)
         and len(marks) < len(unmarked)
-        and _size(list(marks)) < _size(unmarked)
+        and _size(marks) < _size(unmarked)
     )
     if not marks or is_chance:
         return dict.fromkeys(files, "train")

@@ -1,36 +1,14 @@
-"""From a file to its documents, and from a document to tidy bytes."""
+"""A document is read in pieces: how to divide one, and how to turn it into tidy bytes."""
 
 import itertools
 import operator
-import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Literal
 
-from pe_research.tasks.data import records
-from pe_research.tasks.data.text_files import BOM, format_suffix, open_text
+from pe_research.tasks.data.text_files import BOM
+from pe_research.tasks.task import Stream
 
 Document = Iterable[str]  # In pieces, since one may exceed memory.
-Format = records.Reader | Literal["plain", "unknown"]
-
-FORMATS = "plain text, JSON Lines, JSON, CSV, TSV or Parquet, which may be .gz, .bz2, .xz or .zst"
-_HEAD = 4096
-# These are not plain text, though their first bytes may look it.
-_NOT_READ = {".pdf", ".rtf", ".arrow", ".feather", ".lz4", ".br", ".pkl", ".xls"}
-
-
-def format_of(file: Path) -> Format:
-    suffix = format_suffix(file)
-    reader = records.READERS.get(suffix)
-    if reader in (records.table, records.parquet):
-        return reader
-    with open_text(file, errors="replace") as text:
-        head = text.read(_HEAD).lstrip(BOM).lstrip()
-    if reader:
-        return records.json_array if head.startswith("[") else reader
-    if suffix in _NOT_READ or "\0" in head:
-        return "unknown"
-    return records.json_lines if re.match(r'\{\s*"', head) else "plain"
+Documents = Iterator[tuple[Stream, Document]]  # Those that come with no split are for training.
 
 
 def split_at(separator: str, document: Document) -> Iterator[Document]:

@@ -2,14 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
 from jaxtyping import Int
 
 from pe_research.tasks.task import Stream
-from pe_research.tasks.text.reading import Document, tidied
+from pe_research.tasks.text.reading import Documents, tidied
 
 # Where each document starts and stops in the spool.
 Spans = Int[np.ndarray, "documents 2"]
@@ -25,7 +25,7 @@ _LAST_LONE_SPACE = re.compile(rb".*[!-~](?= [!-~])|.+(?= )", re.DOTALL)
 class Spool:
     """Holds the text in a file, and in memory only where each document is."""
 
-    def __init__(self, file: IO[bytes], documents: Iterable[tuple[Stream, Document]]) -> None:
+    def __init__(self, file: IO[bytes], documents: Documents) -> None:
         self._file = file
         index = np.fromiter(self._written(documents), _ENTRY)
         # Sorting by digest shuffles a sorted corpus, and brings copies together.
@@ -35,7 +35,7 @@ class Spool:
         self.given = {STREAMS[number] for number in np.unique(index["stream"])}
         self._spans = {s: distinct["span"][distinct["stream"] == n] for n, s in enumerate(STREAMS)}
 
-    def _written(self, documents: Iterable[tuple[Stream, Document]]) -> Iterator[tuple]:
+    def _written(self, documents: Documents) -> Iterator[tuple]:
         stop = 0
         for stream, document in documents:
             start, digest = stop, hashlib.sha256()

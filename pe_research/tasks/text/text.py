@@ -14,17 +14,12 @@ from pe_research.core.options import Within
 from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.task import Stream, Task
+from pe_research.tasks.text import sources
 from pe_research.tasks.text.corpus import DEFAULT_SHARE, Corpus
-from pe_research.tasks.text.folders import FileDocuments
+from pe_research.tasks.text.folders import from_files
 from pe_research.tasks.text.reading import with_unix_lines
 from pe_research.tasks.text.sentences import completes_terminator
-from pe_research.tasks.text.sources import (
-    DEFAULT_FIELD,
-    Documents,
-    SeparatedDocuments,
-    TfdsDocuments,
-    TinyShakespeare,
-)
+from pe_research.tasks.text.sources import DEFAULT_FIELD, SHAKESPEARE, Source
 from pe_research.tasks.text.vocabulary import Bytes, Tokenizer, Vocabulary
 from pe_research.tasks.text_task import TextTask
 
@@ -50,22 +45,22 @@ class Text(TextTask):
     test_share: Share = DEFAULT_SHARE
     document_separator: str = ""
 
-    def _source(self) -> Documents:
+    def _source(self) -> Source:
         path = expanded(self.path) if self.path else None
         if path and not (path.is_dir() or (path.is_file() and not self.tfds)):
             raise UsageError(
                 f"{path.absolute()} is not a {'folder' if self.tfds else 'file or folder'} on this "
                 f"machine. Correct the path in {self.spec}."
             )
-        if self.tfds == TinyShakespeare.where and not path:
+        if self.tfds == SHAKESPEARE and not path:
             if self.field != DEFAULT_FIELD:
                 raise UsageError(f"{self.tfds} has only one text. Remove field.")
-            return TinyShakespeare()
+            return sources.tiny_shakespeare()
         if self.tfds:
-            folder = tfds_sets.find(self.tfds, path, self.name, [TinyShakespeare.where])
-            return TfdsDocuments(self.tfds, folder, self.field)
+            folder = tfds_sets.find(self.tfds, path, self.name, [SHAKESPEARE])
+            return sources.from_tfds(self.tfds, folder, self.field)
         if path:
-            return FileDocuments(path, self.field)
+            return from_files(path, self.field)
         raise UsageError(
             "text needs data. Write text(tfds='tiny_shakespeare'), or text(path='corpus.txt') for "
             "a file or a folder."
@@ -80,7 +75,7 @@ class Text(TextTask):
         shares: dict[Stream, float] = {"validation": self.validation_share, "test": self.test_share}
         source = self._source()
         if self.document_separator:
-            source = SeparatedDocuments(source, self.document_separator)
+            source = sources.separated(source, self.document_separator)
         return Corpus(source, self._vocabulary, shares)
 
     @property
