@@ -108,8 +108,7 @@ def _unchanged(trial: Trial, settings: EvalSettings, ablations: list[Ablation]) 
     recipe = trial.recipe
     encodings = dict.fromkeys([recipe.encoding, *(e for a in ablations for e in a.encodings)])
     backbone = _noise(jax.eval_shape(lambda: trial.model(compose()).init(make_key(0))))
-    inits = [functools.partial(_initial, encoding, recipe) for encoding in encodings]
-    noises = [_noise(jax.eval_shape(init)) for init in inits]
+    noises = [_noise(parameter_shapes(encoding, recipe)) for encoding in encodings]
 
     @hasty_jit
     def outputs(backbone: Weights, noises: list[Weights], gain: Array, *draw: Any) -> list[Any]:
@@ -122,8 +121,8 @@ def _unchanged(trial: Trial, settings: EvalSettings, ablations: list[Ablation]) 
             return a + (0.05 * gain / abs(gain) * noise).astype(a.dtype)
 
         found, shared = [], jax.tree.map(scaled, backbone)
-        for encoding, init, noise in zip(encodings, inits, noises, strict=True):
-            own = jax.tree.map(perturbed, init(), noise)
+        for encoding, noise in zip(encodings, noises, strict=True):
+            own = jax.tree.map(perturbed, encoding.init_all(make_key(0), recipe.model.dims), noise)
             weights = shared | {"encoding": {n: encoding.constrain(p) for n, p in own.items()}}
             found.append(_output(trial, settings, trial.model(encoding), weights, *draw))
         return found
@@ -180,8 +179,8 @@ def _output(
     return model.logits(weights, example, ctx, recipe.answer_slots(size))
 
 
-def _initial(encoding: Encoding, recipe: Recipe) -> Weights:
-    return encoding.init_all(make_key(0), recipe.model.dims)
+def parameter_shapes(encoding: Encoding, recipe: Recipe) -> Weights:
+    return jax.eval_shape(lambda: encoding.init_all(make_key(0), recipe.model.dims))
 
 
 def _noise(shapes: Weights) -> Weights:

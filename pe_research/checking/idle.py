@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pe_research.checking.ablation import Ablation, stream_chunks, without_effect
-from pe_research.core import Encoding, UsageError, make_key
+from pe_research.checking.ablation import Ablation, parameter_shapes, stream_chunks, without_effect
+from pe_research.core import Encoding, UsageError
 from pe_research.core.composition import Composed, compose
 from pe_research.core.extension import Ensemble, Fitted
 from pe_research.encodings import parse_encoding
@@ -138,10 +138,7 @@ def _valid(recipe: Recipe, settings: EvalSettings, *parts: Encoding) -> Composed
 
 def _same_parameters(recipe: Recipe, other: Encoding) -> bool:
     """An option that sizes a table, or exempts it from weight decay, has an effect by that."""
-    ours, theirs = (
-        (jax.eval_shape(lambda e=e: e.init_all(make_key(0), recipe.model.dims)), e.no_decay)
-        for e in (recipe.encoding, other)
-    )
+    ours, theirs = ((parameter_shapes(e, recipe), e.no_decay) for e in (recipe.encoding, other))
     return bool(ours == theirs)
 
 

@@ -19,7 +19,7 @@ from PIL import Image
 from pe_research.cli import main
 from pe_research.core.caching import cache_folder
 from pe_research.errors import UsageError
-from pe_research.sweep import catalogue, run_sweep
+from pe_research.sweep import run_sweep
 from pe_research.tasks import parse_task
 from pe_research.tasks.vision.data.decoding import decode
 from pe_research.tasks.vision.data.folders import FolderRecords
@@ -391,8 +391,11 @@ def test_a_bad_memory_budget_is_named(pets, monkeypatch):
 
 
 def test_it_is_listed_without_data_or_slow_imports():
-    assert next(e for e in catalogue("tasks") if e["name"] == "images")["chance"] is None
-    code = "import sys, pe_research.sweep as s; s.catalogue('tasks'); print(*sys.modules)"
+    code = (
+        "import sys, pe_research.sweep as s\n"
+        "assert next(e for e in s.catalogue('tasks') if e['name'] == 'images')['chance'] is None\n"
+        "print(*sys.modules)"
+    )
     modules = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "pe_research.tasks.vision.images" in modules
     assert not modules & {"tensorflow_datasets", "grain", "array_record"}

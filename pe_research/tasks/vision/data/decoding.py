@@ -26,8 +26,9 @@ class Range(NamedTuple):
     white: float
 
     @classmethod
-    def holding(cls, low: float, high: float, is_float: bool) -> "Range":
+    def holding(cls, values: np.ndarray, is_float: bool) -> "Range":
         """Integers are taken to have the fewest bits that hold them, and at least 8."""
+        low, high = float(values.min()), float(values.max())
         if is_float:
             return cls(min(low, 0), 1 if 0.5 < high <= 1 or high <= 0 else high)
         return cls(min(low, 0), 2 ** max(8, int(max(high, 0)).bit_length()) - 1)
@@ -47,7 +48,7 @@ def opened(file: IO[bytes]) -> ImageFile.ImageFile:
 def decode(data: bytes) -> Pixels:
     """An image on its own. Those of a data set share their ranges."""
     found = samples(data)
-    own = Range.holding(*extremes(found), is_float=found.dtype.kind == "f")
+    own = Range.holding(colour(found), is_float=found.dtype.kind == "f")
     return scaled(found, (own, own))
 
 
@@ -74,26 +75,21 @@ def _eight_bits(image: Image.Image) -> Samples:
     return _fewest_channels(np.asarray(image.convert("RGB")))
 
 
-def extremes(found: Samples) -> tuple[float, float]:
-    colour = _colour(found)
-    return float(colour.min()), float(colour.max())
-
-
 def scaled(found: Samples, ranges: tuple[Range, Range]) -> Pixels:
     """As uint8 if that loses nothing, and otherwise as float32."""
     if found.dtype == np.uint8:
         return found
     black, white = ranges[found.dtype.kind == "f"]
-    colour = _colour(found)
-    values = (colour.astype(float) - black) * (255 / (white - black))
-    if colour.shape != found.shape:
+    values = (colour(found).astype(float) - black) * (255 / (white - black))
+    if values.shape != found.shape:
         values = _GREY + (values - _GREY) * (found[..., -1:] / 65535)
     values, whole = _fewest_channels(values), _fewest_channels(np.rint(values))
     is_whole = np.allclose(values, whole, rtol=2e-7, atol=0)  # As near as float32 comes.
     return whole.clip(0, 255).astype(np.uint8) if is_whole else values.astype(np.float32)
 
 
-def _colour(found: Samples) -> Samples:
+def colour(found: Samples) -> Samples:
+    """Without any alpha."""
     return found[..., :-1] if found.shape[-1] in (2, 4) else found
 
 

@@ -39,7 +39,8 @@ class FolderRecords:
             raise UsageError(f"{test[name]} is a class with no training images. Add or remove it.")
         training, testing = self._labelled(train), self._labelled(test)
         _refuse_held_out_files(root, train.values(), [file for file, _ in training])
-        self._files, self.training = training + testing, len(training)
+        self._files = training + testing
+        self.count, self.training = len(self._files), len(training)
         stamp = stamp_of(file for file, _ in self._files)
         self.stamp = digest([stamp, self.classes, self.training])
 
@@ -54,12 +55,9 @@ class FolderRecords:
                 files += [(file, label) for file in found]
         return files
 
-    def __len__(self) -> int:
-        return len(self._files)
-
     def read(self, numbers: Sequence[int]) -> list[Record]:
         files = (self._files[number] for number in numbers)
-        return [Record(file.read_bytes(), label) for file, label in files]
+        return [(file.read_bytes(), label) for file, label in files]
 
     def describe(self, number: int) -> str:
         return str(self._files[number][0])

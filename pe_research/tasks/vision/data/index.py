@@ -17,7 +17,7 @@ from jaxtyping import Int, Shaped
 from pe_research.core.caching import cache_folder
 from pe_research.errors import UsageError
 from pe_research.tasks.image_task import Stream
-from pe_research.tasks.vision.data.decoding import FULL_RANGES, Range, extremes, scaled
+from pe_research.tasks.vision.data.decoding import FULL_RANGES, Range, colour, scaled
 from pe_research.tasks.vision.data.source import ImageRecords
 
 T = TypeVar("T")
@@ -58,10 +58,10 @@ def index_of(source: ImageRecords) -> Index:
     file = cache_folder("images") / f"index-2-{source.stamp}.npy"
     with contextlib.suppress(Exception):  # A cache in any state is only slow.
         index = np.load(file)
-        if index.dtype == _ENTRY and index.shape == (len(source),):
+        if index.dtype == _ENTRY and index.shape == (source.count,):
             return index
-    if len(source) > 1000:
-        print(f"Checking the {len(source):,} images of {source.where}, once.", file=sys.stderr)
+    if source.count > 1000:
+        print(f"Checking the {source.count:,} images of {source.where}, once.", file=sys.stderr)
     index = _scan(source, FULL_RANGES)
     if (ranges := ranges_of(index)) != FULL_RANGES:
         index = _scan(source, ranges)
@@ -75,18 +75,15 @@ def index_of(source: ImageRecords) -> Index:
 
 def ranges_of(index: Index) -> tuple[Range, Range]:
     """One for the whole set, so that a brighter image stays brighter."""
-
-    def of_kind(kind: int) -> Range:
-        found = index["extremes"][index["kind"] == kind]
-        if not len(found):
-            return FULL_RANGES[kind]
-        return Range.holding(float(found.min()), float(found.max()), is_float=bool(kind))
-
-    return of_kind(0), of_kind(1)
+    integers, floats = (index["extremes"][index["kind"] == kind] for kind in (0, 1))
+    return (
+        Range.holding(integers, is_float=False) if len(integers) else FULL_RANGES[0],
+        Range.holding(floats, is_float=True) if len(floats) else FULL_RANGES[1],
+    )
 
 
 def _scan(source: ImageRecords, ranges: tuple[Range, Range]) -> Index:
-    index, faults = np.zeros(len(source), _ENTRY), {}
+    index, faults = np.zeros(source.count, _ENTRY), {}
 
     def scan(numbers: list[int]) -> None:
         for number, (data, label) in zip(numbers, source.read(numbers), strict=True):
@@ -100,14 +97,14 @@ def _scan(source: ImageRecords, ranges: tuple[Range, Range]) -> Index:
                     content_hash(repr(pixels.shape).encode() + pixels.tobytes()),
                     pixels.dtype != np.uint8,
                     found.dtype.kind == "f" if is_deep else -1,
-                    extremes(found) if is_deep else (0, 0),
+                    (colour(found).min(), colour(found).max()) if is_deep else (0, 0),
                 )
             except Exception as error:  # Pillow raises many kinds.
                 faults[number] = f"\n  {source.describe(number)}: {error}"
 
     # Pillow's warnings name no file, and what matters among them is refused by name.
     with warnings.catch_warnings(action="ignore"):
-        list(in_blocks(scan, range(len(source))))
+        list(in_blocks(scan, range(source.count)))
     if faults:
         named = "".join(faults[number] for number in sorted(faults)[:_NAMED])
         raise UsageError(

@@ -21,7 +21,10 @@ class TfdsRecords:
 
         self.where, self._set = name, TfdsSet(folder)
         features, sizes = self._set.features, self._set.sizes
-        self._image_key, self._label_key = keys = _keys(self._set.info)
+        keys: Any = self._set.info.supervised_keys or ()
+        self._keys = keys = (
+            keys if [type(key) for key in keys] == [str, str] else ("image", "label")
+        )
         self._image: Any = features.get(keys[0], ())
         label: Any = features.get(keys[1])
         if not _is_picture(self._image) or not isinstance(label, tfds.features.ClassLabel):
@@ -32,17 +35,15 @@ class TfdsRecords:
         if not sizes.get("train"):
             raise UsageError(f"The TFDS set {name} has no images in `train`. Choose another.")
         self.classes = label.names
-        self._is_encoded = isinstance(self._image, tfds.features.Image)
-        self._encoding = "" if self._is_encoded else self._image.to_json_content().encoding
+        is_file = isinstance(self._image, tfds.features.Image)
+        self._encoding = "file" if is_file else self._image.to_json_content().encoding
 
         # Some, such as ImageNet, keep their test labels secret.
-        labelled = (s for s in _HELD_OUT if sizes.get(s) and self._records(s, [0])[0].label >= 0)
+        labelled = (s for s in _HELD_OUT if sizes.get(s) and self._records(s, [0])[0][1] >= 0)
         self._splits = ["train", *itertools.islice(labelled, 1)]
         self.skipped = [f"the split {split}" for split in sizes if split not in self._splits]
         self.training, self.stamp = sizes["train"], self._set.stamp
-
-    def __len__(self) -> int:
-        return sum(self._set.sizes[split] for split in self._splits)
+        self.count = sum(sizes[split] for split in self._splits)
 
     def _place(self, number: int) -> tuple[str, int]:
         if number < self.training:
@@ -58,13 +59,13 @@ class TfdsRecords:
     def _records(self, split: str, keys: list[int]) -> list[Record]:
         records = []
         for features in self._set.read(split, keys):
-            image, label = features[self._image_key], features[self._label_key]
+            image, label = (features[key] for key in self._keys)
             data = b"".join(image.bytes_list.value) or bytes(list(image.int64_list.value))
-            records.append(Record(data, label.int64_list.value[0]))
+            records.append((data, label.int64_list.value[0]))
         return records
 
     def decode(self, data: bytes) -> Samples:
-        if self._is_encoded:
+        if self._encoding == "file":
             return decoding.samples(data)
         data = zlib.decompress(data) if self._encoding == "zlib" else data
         return np.frombuffer(data, np.uint8).reshape(*self._image.shape[:2], -1)
@@ -72,11 +73,6 @@ class TfdsRecords:
     def describe(self, number: int) -> str:
         split, key = self._place(number)
         return f"record {key} of {split} in {self._set.folder}"
-
-
-def _keys(info: Any) -> tuple[str, str]:
-    keys: Any = info.supervised_keys or ()
-    return keys if [type(key) for key in keys] == [str, str] else ("image", "label")
 
 
 def _is_picture(feature: Any) -> bool:

@@ -1,7 +1,7 @@
 """What a data set offers, wherever it is kept: numbered records that can be read in any order."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Shaped
@@ -10,21 +10,16 @@ from jaxtyping import Shaped
 Samples = Shaped[np.ndarray, "h w C"]
 # With one channel or three, from 0 to 255: uint8, or float32 where 8 bits would lose depth.
 Pixels = Shaped[np.ndarray, "h w C"]
-
-
-class Record(NamedTuple):
-    data: bytes  # The image as it is stored.
-    label: int
+Record = tuple[bytes, int]  # An image as it is stored, and its label.
 
 
 class ImageRecords(Protocol):
     where: str  # A folder or a name, for messages.
     classes: list[str]
+    count: int
     training: int  # How many of the records are for training. The rest, if any, are for tests.
     skipped: list[str]  # Folders or splits that are not used.
     stamp: str  # Is quick to find, and changes whenever the records do.
-
-    def __len__(self) -> int: ...
 
     def read(self, numbers: Sequence[int]) -> list[Record]: ...
 
