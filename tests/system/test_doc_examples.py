@@ -56,6 +56,12 @@ def test_an_example_runs(title, printed, tmp_path, monkeypatch, capsys):
     assert printed in capsys.readouterr().out
 
 
+def test_the_plan_is_as_printed(capsys):
+    (session,) = blocks("docs/howto/sweep.md", "console")
+    command, _, printed = session.partition("\n")
+    assert main(command.split()[2:]) == 0 and capsys.readouterr().out == printed
+
+
 def test_the_modality_is_the_one_that_is_tested():
     assert (ROOT / "tests/support/series.py").read_text().endswith(example("series.py"))
 
