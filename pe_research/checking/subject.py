@@ -62,7 +62,11 @@ class _Packing(DocumentSeparator):
 @functools.cache
 def _hasty_options() -> dict[str, Any]:
     """Those that this compiler knows of the options that make a CPU compile quickly."""
-    wanted = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    wanted = {
+        "xla_backend_optimization_level": 0,
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+    }
     known = {}
     for name, value in wanted.items() if jax.default_backend() == "cpu" else ():
         with contextlib.suppress(jax.errors.JaxRuntimeError):

@@ -361,7 +361,14 @@ def test_mp3_learns_positions_and_then_the_task():
     population = Population(recipe, members_of([0], rates=3e-3), ("4x6",), DeviceBudget(1e9))
     start = population.initial_state()
     pretrained, early = population.train(start, 0, 96)
-    assert early.loss[0, 0] > 0.9 * np.log(6) and early.loss[0, -8:].mean() < 0.5 * np.log(6)
+    assert early.loss[0, 0] == pytest.approx(np.log(6), abs=0.1)  # The head starts near 0.
+    weights = jax.tree.map(lambda a: a[0], jax.device_get(pretrained.weights))
+    own, batch = weights["encoding"]["shared"], recipe.validation_batch("4x6", 8)
+    ctx = Context.on_grid((2, 3), recipe.model.dims)
+    ctx = ctx.with_keys(coords=0 * ctx.keys.coords)  # As in pretraining, rope gives nothing away.
+    final = jax.jit(jax.vmap(lambda p: recipe.model.network.apply({"params": weights}, p, ctx)[1]))
+    guessed = (final(batch.patches) @ own["mp3.head"] + own["mp3.bias"]).argmax(-1)
+    assert (guessed == np.arange(6)).all()
     assert (pretrained.weights["head"]["kernel"] == start.weights["head"]["kernel"]).all()
     _, late = population.train(pretrained, 96, 160)
     assert late.accuracy[0, -8:].mean() > 0.95
