@@ -95,7 +95,7 @@ class Block(nn.Module):
         q = heads("query", addressed)
         kernels = [self.variables["params"][name]["kernel"] for name in ("query", "key")]
         ctx = ctx.replace(kernels=jnp.stack(kernels))
-        attended = attend(encoding, params, q, k, v, ctx, self.query_block, fused=True)
+        attended = attend(encoding, params, q, k, v, ctx, self.query_block, fused=True, check=False)
         out = dense(width, width, dtype, "out", bias=False)(attended.out.reshape(len(x), width))
         x = x + dropout(ctx.tap("attention_output", out), rate, "attention", ctx)
         x = x if pre_norm else norm1(x)
