@@ -340,6 +340,7 @@ REFUSED = {
         classes({f"seg_{part}/{name}": 3 for part in ("train", "test") for name in "ab"}),
         "seg_test as test; seg_train as train",
     ),
+    "joined words": (classes({"petstrain/a": 3, "petsval/a": 3}), "petsval look like splits"),
     "new": (classes({"train/a": 3, "train/b": 3, "test/c": 1}), "test/c is a class with no train"),
 }
 

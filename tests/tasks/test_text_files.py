@@ -235,8 +235,15 @@ def test_names_that_only_partly_make_sense_are_refused(text_of, names, read):
 @pytest.mark.parametrize(
     "names",
     [
-        ["contest.txt", "devil.txt", "medieval.txt", "valley.txt"],
-        ["train.py", "eval.py", "tests/test_model.py", "src/dev/notes.c"],
+        ["contest.txt", "devil.txt", "medieval.txt", "valley.txt", "constraint.txt"],
+        [
+            "train.py",
+            "eval.py",
+            "tests/test_model.py",
+            "src/dev/notes.c",
+            "dotrain.sh",
+            "dotest.sh",
+        ],
         [*SHELF, "the_acid_test.txt", "Night Train.txt"],
     ],
 )
@@ -278,6 +285,8 @@ def test_a_missing_split_comes_from_training(text_of):
         ({"a.json": '["a"]'}, {"field": "body"}, "item 1, has no 'body'"),
         ({"a.txt": BOOK}, {"document_separator": "<end>"}, "'<end>' does not occur"),
         ({"a.txt": BOOK, "pe_research.json": "{}"}, {}, "is a workdir"),
+        ({"ptbtrain.txt": BOOK, "ptbvalid.txt": "a"}, {}, "ptbvalid.txt look like splits"),
+        ({"mytrain/a": BOOK, "mytest/a": "a"}, {}, "mytrain/a and .*mytest/a look like splits"),
         ({"a.txt": "tiny"}, {}, "too short: it leaves no validation text"),
         ({"a.json": '[\n{"text": "a"} {}]'}, {}, "a.json is not JSON.*line 2"),
         ({"a.json": '{\n"text": "a"\n}'}, {}, "a.json, line 1, is not JSON"),

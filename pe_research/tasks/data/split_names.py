@@ -1,9 +1,11 @@
 """Which split a file or folder belongs to, going by its name."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from pe_research.errors import UsageError
 
 # `held_out` does not say whether it is for validation or for tests.
 Split = Literal["train", "validation", "test", "held_out"]
@@ -46,6 +48,19 @@ def read_name(name: str) -> Name:
 
 def _words(name: str) -> list[str]:
     return _WORD.findall(re.sub(r"(h[eo]ld)[\W_]out", r"\1out", _CAMEL_HUMP.sub(" ", name).lower()))
+
+
+def refuse_joined_words(paths: Iterable[Path], root: Path) -> None:
+    """A word such as contest marks nothing, but wikitest beside wikitrain was meant to."""
+    by_name = {str(path.relative_to(root)).lower(): path for path in paths}
+    for name, path in by_name.items():
+        for word in re.finditer(_SPLIT_WORD, name):
+            twin = by_name.get(f"{name[: word.start()]}train{name[word.end() :]}")
+            if twin and SPLIT_WORDS[word[0]] != "train":
+                raise UsageError(
+                    f"{twin} and {path} look like splits, but were read as no split. Set each "
+                    f"split's word apart, as in my_train and my_{word[0]}, or take it out."
+                )
 
 
 def how_read(splits: Mapping[Path, str], root: Path) -> str:

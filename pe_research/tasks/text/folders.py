@@ -8,7 +8,7 @@ from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.tasks.data import records, text_files
 from pe_research.tasks.data.files import below, broken, stamp_of
-from pe_research.tasks.data.split_names import Name, Split, how_read, read_name
+from pe_research.tasks.data.split_names import Name, Split, how_read, read_name, refuse_joined_words
 from pe_research.tasks.data.text_files import format_suffix
 from pe_research.tasks.task import Stream
 from pe_research.tasks.text.reading import Documents, with_unix_lines
@@ -115,6 +115,7 @@ def _streams(files: list[Path], root: Path) -> dict[Path, Stream]:
         and _size(marks) < _size(unmarked)
     )
     if not marks or is_chance:
+        refuse_joined_words((f for f in unmarked if not _CODE.fullmatch(format_suffix(f))), root)
         return dict.fromkeys(files, "train")
     if unmarked or None in splits.values() or "train" not in splits.values():
         read = {file: splits.get(file, "no split") or "both train and held out" for file in files}

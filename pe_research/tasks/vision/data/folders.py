@@ -7,7 +7,7 @@ from pathlib import Path
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.tasks.data.files import below, broken, stamp_of, visible
-from pe_research.tasks.data.split_names import SPLIT_WORDS, how_read, read_name
+from pe_research.tasks.data.split_names import SPLIT_WORDS, how_read, read_name, refuse_joined_words
 from pe_research.tasks.vision.data import decoding
 from pe_research.tasks.vision.data.source import Record
 
@@ -119,6 +119,7 @@ def _classes(folder: Path) -> dict[str, Path]:
     is_split = any(read_name(path.name).is_bare or _subfolders(path) for path in marked)
     if is_split or (marked and 10 * len(marked) >= len(found)):
         raise _partly_split(folder)
+    refuse_joined_words(found.values(), folder)
     return found
 
 
