@@ -136,10 +136,11 @@ def test_every_format_gives_the_cells_of_its_field_as_text(text_of, name):
 
 def test_a_published_folder_gives_its_data_and_a_workdir_is_never_data(text_of):
     extras = dict.fromkeys(["CITATION.cff", "README.zh.md", "eval.yaml", "load.py"], "About it.")
+    extras |= {"NOTICE": "Thanks.", "requirements.txt": "pyarrow"}
     workdir = {"out/pe_research.json": "{}", "out/config.json": "{}"}
     task = text_of({"data/train-00000-of-00001.parquet": parquet(MANY)} | extras | workdir)
     assert contents(task) == contents(text_of("a.jsonl", LINES))
-    assert "Skipped: CITATION.cff, README.zh.md, eval.yaml and 1 more." in task.note
+    assert "Skipped: CITATION.cff, NOTICE, README.zh.md and 3 more." in task.note
 
 
 def test_a_format_that_is_not_read_is_named(text_of):
@@ -277,6 +278,9 @@ def test_a_missing_split_comes_from_training(text_of):
         ({"a.xz": lzma.compress(BOOK.encode())[:-20]}, {}, "Cannot read .*a.xz"),
         ({"a.zip": b"PK\3\4\x14\0\0\0"}, {}, r"has no text \(skipped: a.zip\)"),
         ({"a.csv": "Title\nid;body\n1;a"}, {}, r"no column 'text'.*\['id', 'body'\]"),
+        ({"a.csv": "\nbody\na"}, {}, r"no column 'text'.*\['body'\]"),
+        ({"a.arrow": bytes(9999), "HISTORY.md": BOOK}, {}, r"no text \(skipped: HISTORY.md, a.arr"),
+        ({"a.txt": gzip.compress(b"a")}, {}, "a.txt is not UTF-8.*If it is compressed"),
         ({"a.csv": "text,text\na,b"}, {}, "2 columns called 'text'"),
         ({"a.csv": 'id,text\n1,"a\nb"\n2,c, d'}, {}, "a.csv, line 4, .*2 cells, and this has 3"),
         ({"a.csv": 'id,text\n1,a\n2,"b\n3,c'}, {}, "a.csv, line 3, is not a row"),

@@ -119,8 +119,9 @@ def _find_header(head: list[str], file: Path, field: str) -> tuple[int, str]:
     rows = {}
     for place in itertools.product(range(len(head)), _DELIMITERS):
         with contextlib.suppress(csv.Error):
-            rows[place] = next(csv.reader([head[place[0]]], delimiter=place[1]))
-    if not any(map(any, rows.values())):
+            if any(row := next(csv.reader([head[place[0]]], delimiter=place[1]))):
+                rows[place] = row
+    if not rows:
         raise UsageError(f"{file} is empty. Replace or remove it.")
     # A title may be the field's name too, but it is alone in its row.
     return max(rows, key=lambda place: (bool(_matches(rows[place], field)), any(rows[place][1:])))

@@ -85,5 +85,6 @@ def _checked(piece: str, file: Path, line: int) -> str:
         )
     raise UsageError(
         f"{file} is not UTF-8 text: line {line:,} has the byte {ord(fault[0]) % 256:#x}. If it is "
-        "Latin-1 or Windows text, convert it, as `iconv -f cp1252 -t utf-8` does."
+        "Latin-1 or Windows text, convert it, as `iconv -f cp1252 -t utf-8` does. If it is "
+        "compressed, give it the suffix that says so."
     )

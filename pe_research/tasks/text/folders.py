@@ -17,12 +17,14 @@ from pe_research.tasks.text.sources import DEFAULT_FIELD, Source
 FORMATS = "plain text, JSON Lines, JSON, CSV, TSV or Parquet, which may be .gz, .bz2, .xz or .zst"
 _TEXT = {".txt", ".text"}
 # These are not plain text, though their first bytes may look it.
-_NOT_READ = {".pdf", ".rtf", ".arrow", ".feather", ".lz4", ".br", ".pkl", ".xls"}
+_ARROW = {".arrow", ".feather"}
+_NOT_READ = {*_ARROW, ".pdf", ".rtf", ".lz4", ".br", ".pkl", ".xls"}
 _NO_DATA = re.compile(
     r"(readme|licen[cs]e|copying|citation)(\.(md|txt|rst|cff|bib))?"
     r"|(dataset_infos?|dataset_dict|state)\.json|.*(~|\.bak)",
     re.IGNORECASE,
 )
+_NOTES = re.compile(r"(notice|authors|changelog|version|makefile|requirements)(\.txt)?", re.I)
 # In source code, test_parser.py is a program like any other, and not held-out data.
 _CODE = re.compile(r"\.(py|[ch](pp)?|cc|cs|[jt]sx?|java|kt|go|rs|rb|php|swift|scala|lua|jl|sh)")
 
@@ -74,8 +76,12 @@ def _readers(files: list[Path], root: Path) -> dict[Path, records.Reader | None]
                 f"convert it to {FORMATS}."
             )
     # A published data set comes with its documentation and scripts.
-    extras = {f for f, read in readers.items() if not read and format_suffix(f) not in {*_TEXT, ""}}
-    if _size(filter(readers.get, readers)) > _size(extras):
+    extras = {
+        file
+        for file, read in readers.items()
+        if not read and (format_suffix(file) not in {*_TEXT, ""} or _NOTES.fullmatch(file.name))
+    }
+    if _size(f for f in files if readers.get(f) or format_suffix(f) in _ARROW) > _size(extras):
         return {file: read for file, read in readers.items() if file not in extras}
     return readers
 
