@@ -283,7 +283,8 @@ def _problems(task: Task, capacity: int) -> Any:
         masked = jnp.where(real[0], prompt[:least], 0), *(jnp.where(real[1], a, 0) for a in rest)
         return masked, task.drawn_tags(key, n, capacity), real
 
-    return jax.jit(jax.vmap(one))
+    # One at a time: under `vmap`, a task that redraws would do so as often as its unluckiest.
+    return jax.jit(lambda *drawn: jax.lax.map(lambda pair: one(*pair), drawn))
 
 
 def _spread(lengths: Sequence[InputSize], count: int) -> tuple[np.ndarray, np.ndarray]:
