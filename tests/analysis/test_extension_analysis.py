@@ -79,6 +79,13 @@ def test_six_encodings_and_eight_extensions_can_be_told_apart_on_one_set_of_axes
     assert all(above - below > 0.03 for below, above in itertools.pairwise(heights))
 
 
+def test_lines_that_end_together_may_have_the_same_shortened_name():
+    encoding = "randomized(max_position=128)+rope"
+    made = [extend(run({20: 1.0}, encoding=encoding), f"yarn(factor={n})") for n in (2, 4)]
+    (axes,) = draw(*made)[1]["sort"].axes
+    assert [name.get_text() for name in axes.texts].count(f"{encoding[:31]}…") == 2
+
+
 def test_a_split_figure_keeps_an_extension_with_its_encoding():
     made = [run({20: n / 100}, encoding=str(n)) for n in range(13)]
     figure = draw(*made, extend(run({20: 0.9}, encoding="0"), "e"))[1]["sort"]

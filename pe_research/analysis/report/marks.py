@@ -57,7 +57,7 @@ def name_lines(axes: Axes, curves: dict[Group, pd.DataFrame], styles: Styles) ->
             text = f"fine-tuned {group.name}" if is_tuned else group.name
             text = text if len(text) <= _NAME_LENGTH else f"{text[: _NAME_LENGTH - 1]}…"
             names.append(_Name(to_share.transform(end)[1], end, text, style))
-    names.sort()
+    names.sort(key=lambda name: (name.height, name.end, name.text))
     for name, height in zip(names, _apart([name.height for name in names]), strict=True):
         colour, gid = name.style["color"], name.style.get("gid")
         leader = {"color": colour, "gid": gid, "linewidth": 0.4, "alpha": 0.7, "relpos": (0, 0.5)}
