@@ -1,10 +1,9 @@
 """One encoding's scores less another's, seed by seed."""
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,11 +20,9 @@ _COLUMNS = [
 ]  # fmt: skip
 
 
-@dataclasses.dataclass
-class _Paired:
+class _Paired(NamedTuple):
     """One comparison on one task."""
 
-    task: str
     groups: tuple[Group, Group]
     by_seed: dict[int, float]
     scored: set[int]  # Seeds that either side has.
@@ -63,17 +60,17 @@ def differences_of(
     rows, has_met = [], False
     for setup, tasks in study.contests.items():
         found = collections.defaultdict(list)
-        for task, entries in tasks.items():
+        for entries in tasks.values():
             pairs = itertools.permutations if named else itertools.combinations
             for one, other in pairs(entries, 2):
                 if first in (None, one) and second in (None, other):
-                    has_met, groups = True, (entries[one], entries[other])
-                    for summary, by_seed, scored in _pair(study, groups, pointwise):
-                        found[one, other, summary].append(_Paired(task, groups, by_seed, scored))
+                    has_met = True
+                    for summary, paired in _pair(study, (entries[one], entries[other]), pointwise):
+                        found[one, other, summary].append(paired)
         for (one, other, (score, point)), each in found.items():
             shared = setup._asdict() | point._asdict()
             shared |= {"first": one, "second": other, "score": score}
-            rows += [shared | _row(paired.task, [paired]) for paired in each]
+            rows += [shared | _row(paired.groups[0].task, [paired]) for paired in each]
             if len(usable := [paired for paired in each if paired.by_seed]) > 1:
                 rows.append(shared | _row(ALL_TASKS, usable))
     if named and not has_met:
@@ -86,7 +83,7 @@ def differences_of(
 
 def _pair(
     study: Study, groups: tuple[Group, Group], pointwise: bool
-) -> Iterator[tuple[Summary, dict[int, float], set[int]]]:
+) -> Iterator[tuple[Summary, _Paired]]:
     """A side with no scores still gives rows, so that its missing seeds are seen."""
     ours, theirs = (study.curves[group] for group in groups)
     for axis, curve in (theirs | ours).items():
@@ -100,7 +97,7 @@ def _pair(
                 with np.errstate(invalid="ignore"):  # Both may be infinite.
                     gaps = sides[0].at(shared)[places[0]] - sides[-1].at(shared)[places[-1]]
                     by_seed = dict(zip(seeds, gaps.mean(axis=1), strict=True))
-                yield summary, by_seed, scored
+                yield summary, _Paired(groups, by_seed, scored)
 
 
 def _row(task: str, each: list[_Paired]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ and each by another amount.
 
 import numpy as np
 import pandas as pd
+import scipy
 from jaxtyping import Float
 
 from pe_research.analysis.luck import STRIKING
@@ -54,10 +55,8 @@ def unexplained(
 
 def _is_steady(old: Scores, new: Scores, is_share: bool, negligible: float) -> bool:
     """Whether one metric was shifted or scaled by a constant. Fewer runs must fit it better."""
-    from scipy import special
-
     runs = old.shape[1]
-    steady = np.fmin(-special.stdtrit(runs - 1, _FALSE_ALARM) / runs**0.5, _STEADY)
+    steady = np.fmin(-scipy.special.stdtrit(runs - 1, _FALSE_ALARM) / runs**0.5, _STEADY)
     known = np.isfinite(old - new) & (np.maximum(abs(old), abs(new)) < 1e6)
     scales = [((new - old)[known], negligible)]
     if not is_share:

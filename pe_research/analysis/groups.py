@@ -39,6 +39,14 @@ class Group:
     seen_in_training: float = np.nan  # The share of its in-distribution test examples.
 
     @property
+    def task(self) -> str:
+        return self.settings["task"]
+
+    @property
+    def encoding(self) -> str:
+        return self.settings["encoding"]
+
+    @property
     def metric(self) -> Metric:
         return metric_of(self.settings.get("metric"))
 
@@ -62,11 +70,11 @@ class Group:
     @property
     def models(self) -> tuple[str, str]:
         """Within a task, equal for the groups of an encoding's runs, whatever their extension."""
-        return self.settings["encoding"], self.variant
+        return self.encoding, self.variant
 
     @property
     def name(self) -> str:
-        return extended(self.settings["encoding"], self.extension)
+        return extended(self.encoding, self.extension)
 
     @property
     def axis(self) -> str:
@@ -95,7 +103,7 @@ class Group:
         varies = has_curriculum and self.settings["train.curriculum"] != "fixed"
         return int(self.settings["train.min_length"]) if varies else longest, longest
 
-    def seeds(self, scores: pd.DataFrame) -> list[int]:
+    def seeds(self, scores: pd.DataFrame | pd.Series) -> list[int]:
         """The seed of each row."""
         return self.runs["seed"].loc[scores.index].astype(int).tolist()
 
@@ -103,13 +111,18 @@ class Group:
         """The lengths, or the resolutions in the training image's proportions, within bounds."""
         trained = self.settings["train.resolution"] if self.axis == "resolution" else 1
         kept = [low <= sides(s)[0] <= high and same_proportions(s, trained) for s in scores]
-        return scores.loc[:, kept]
+        return scores.take(np.flatnonzero(kept), axis=1)
 
     def inside(self, scores: pd.DataFrame) -> pd.DataFrame:
         return self.curve(scores, *self.trained)
 
     def beyond(self, scores: pd.DataFrame) -> pd.DataFrame:
         return self.curve(scores, self.trained[1] + 1)
+
+    def hardest(self, scores: pd.DataFrame) -> pd.DataFrame:
+        """Beyond training, or inside it if nothing larger was tested."""
+        beyond = self.beyond(scores)
+        return self.inside(scores) if beyond.empty else beyond
 
     def among(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Its scored seeds in a frame indexed by `frames.OWNER`, at the columns that all have."""
@@ -174,7 +187,7 @@ def seed_groups(runs: pd.DataFrame, scores: pd.DataFrame, baselines: pd.Series) 
             groups += [_with(group, name, own) for name in names if name for group in candidates]
     rivals: dict[tuple[str, str], list[Group]] = collections.defaultdict(list)
     for group in groups:
-        group.rivals = rivals[group.settings["task"], group.board]
+        group.rivals = rivals[group.task, group.board]
         group.rivals.append(group)
     return groups
 
@@ -192,15 +205,15 @@ def _candidates(
     """
     text = settings_text(runs)
     varying = [name for name in text if text[name].nunique() > 1]
-    words = [{*protocol.split(), *boards} for protocol in _protocols(final)]
+    growths = list(filter(protocols.growth_of, boards))
+    used = [" ".join([protocol, *growths]) for protocol in _protocols(final)]
     others = [text[name] for name in varying if name != "learning_rate"]
     for _, family in runs.groupby([runs["encoding"], *others]):
         family_final = of_runs(final, family.index)
         for protocol in _protocols(family_final) or boards:
             own = select(family_final, protocol=protocol)
-            scoring = [word for word in protocol.split() if not all(word in w for w in words)]
-            if protocol in boards:  # It heads a table of its own.
-                scoring = []
+            # A board heads a table of its own.
+            scoring = "" if protocol in boards else protocols.distinctive(protocol, used)
             candidates = []
             for _, seeds in family.groupby("learning_rate"):
                 scored = of_runs(family_final, seeds.index)
@@ -209,7 +222,7 @@ def _candidates(
                     continue
                 test, validation = _splits(of_runs(own, seeds.index), "")
                 named = {name: f"{name}={text.at[seeds.index[0], name]}" for name in varying}
-                variant = joined(*named.values(), " ".join(scoring))
+                variant = joined(*named.values(), scoring)
                 rest = joined(*(words for name, words in named.items() if "." in name))
                 settings = seeds.iloc[0].to_dict()
                 candidates.append(Group(seeds, settings, protocol, test, validation, variant, rest))
@@ -223,10 +236,9 @@ def _choose_learning_rate(candidates: list[Group]) -> None:
         return
     # They are compared on the same sizes, or the one scored on smaller ones would win.
     first, shared = scored[0], pd.concat([group.validation for group in scored]).dropna(axis=1)
+    sizes = list(first.hardest(shared))
     if first.metric.is_loss:  # Where all collapse, the one that learned least extrapolates best.
         sizes = list(first.inside(shared)) or list(shared)
-    else:
-        sizes = list(first.beyond(shared)) or list(first.inside(shared))
     if not sizes:
         return
     for group in scored:

@@ -1,6 +1,7 @@
 """95% intervals over seeds. The manual has their measured coverage."""
 
 import numpy as np
+import scipy  # It loads `special` on first use, and workers compute no interval.
 from jaxtyping import Float
 
 _TAIL = 0.025
@@ -10,22 +11,19 @@ def mean_interval(
     values: Float[np.ndarray, "seeds *points"], bounds: tuple[float, float] = (-np.inf, np.inf)
 ) -> Float[np.ndarray, "3 *points"]:
     """The mean and the ends of Student's t interval, which are NaN for fewer than two seeds."""
-    from scipy import special  # Workers import this module, and compute no interval.
-
     count, unknown = len(values), np.full(values.shape[1:], np.nan)
     with np.errstate(invalid="ignore", over="ignore"):  # A loss may be infinite.
         mean, half = values.mean(axis=0) if count else unknown, unknown
         if count > 1:
-            half = special.stdtrit(count - 1, 1 - _TAIL) * values.std(axis=0, ddof=1) / count**0.5
+            quantile = scipy.special.stdtrit(count - 1, 1 - _TAIL)
+            half = quantile * values.std(axis=0, ddof=1) / count**0.5
         return np.array([mean, np.clip(mean - half, *bounds), np.clip(mean + half, *bounds)])
 
 
 def share_interval(hits: int, count: int) -> tuple[float, float, float]:
     """The share, and the ends of the exact interval of Clopper and Pearson."""
-    from scipy import special
-
     if not count:
         return np.nan, np.nan, np.nan
-    low = special.betaincinv(hits, count - hits + 1, _TAIL) if hits else 0.0
-    high = special.betaincinv(hits + 1, count - hits, 1 - _TAIL) if hits < count else 1.0
+    low = scipy.special.betaincinv(hits, count - hits + 1, _TAIL) if hits else 0.0
+    high = scipy.special.betaincinv(hits + 1, count - hits, 1 - _TAIL) if hits < count else 1.0
     return hits / count, float(low), float(high)

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import scipy
 from jaxtyping import Float
 
 AGREES, UNCLEAR, DIFFERS = "agrees", "unclear", "differs"
@@ -53,8 +54,6 @@ def verdicts(every: Sequence[Samples]) -> list[Verdict]:
 
     The mean of a curve is a test of its own, as there are fewer of those to correct for.
     """
-    from scipy import special
-
     tests = collections.Counter(is_mean for samples in every for is_mean in samples.is_mean)
     widest, found = _widest(every), []
     for number, samples in enumerate(every):
@@ -67,8 +66,8 @@ def verdicts(every: Sequence[Samples]) -> list[Verdict]:
         tails = FALSE_ALARMS / 4 / np.array([tests[is_mean] for is_mean in samples.is_mean])
         found.append(_verdict(samples, tails, others))
     failed = [verdict for verdict in found if verdict.may_be_split or verdict.word == DIFFERS]
-    expected = sum(samples.split_chance for samples in every)
-    if failed and special.bdtrc(len(failed) - 1, len(every), expected / len(every)) < _TOO_MANY:
+    split_chance = sum(samples.split_chance / len(every) for samples in every)
+    if failed and scipy.special.bdtrc(len(failed) - 1, len(every), split_chance) < _TOO_MANY:
         for verdict in failed:
             verdict.word, verdict.reason = DIFFERS, ""
     return found
@@ -77,13 +76,11 @@ def verdicts(every: Sequence[Samples]) -> list[Verdict]:
 def _verdict(
     samples: Samples, tails: Float[np.ndarray, " places"], others: Float[np.ndarray, " places"]
 ) -> Verdict:
-    from scipy import special
-
     old, new = samples.recorded, samples.rerun
     n, m = np.isfinite(old).sum(axis=0), np.isfinite(new).sum(axis=0)
     gap, freedom = np.abs(np.nanmean(old, 0) - np.nanmean(new, 0)), np.maximum(n + m - 2, 1)
     error = np.sqrt((n * np.nanvar(old, 0) + m * np.nanvar(new, 0)) / freedom * (1 / n + 1 / m))
-    allowed = np.maximum(-special.stdtrit(freedom, tails) * error, samples.negligible)
+    allowed = np.maximum(-scipy.special.stdtrit(freedom, tails) * error, samples.negligible)
     # One seed a side shows no spread, but a run should not lie far from its own record.
     is_far = samples.same_seeds & (gap > STRIKING * samples.negligible)
     fails = (gap > allowed) & ((n + m > 2) | is_far)

@@ -7,10 +7,8 @@ from pe_research.analysis.intervals import mean_interval
 from pe_research.analysis.study import Point, Study, frame
 
 _SETTINGS = ["task", "model", "encoding", "extension", "learning_rate", "settings", "protocol"]
-_COLUMNS = [
-    *_SETTINGS, "metric", *Point._fields, "mean", "low", "high", "min", "max", "scored", "diverged",
-    "unfinished",
-]  # fmt: skip
+_SPREAD = ["mean", "low", "high", "min", "max"]
+_COLUMNS = [*_SETTINGS, "metric", *Point._fields, *_SPREAD, "scored", "diverged", "unfinished"]
 
 
 def curve_means(runs: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
@@ -39,6 +37,6 @@ def means_of(study: Study) -> pd.DataFrame:
             interval = mean_interval(values, group.metric.bounds)
             spreads = np.vstack([interval, values.min(0), values.max(0)]).T
             for point, spread in zip(curve.points, spreads, strict=True):
-                named = dict(zip(("mean", "low", "high", "min", "max"), spread, strict=True))
+                named = dict(zip(_SPREAD, spread, strict=True))
                 rows.append(shared | counts | point._asdict() | named)
     return frame(rows, _COLUMNS)

@@ -36,6 +36,11 @@ def board_of(protocol: str) -> str:
     return protocol if windows_of(protocol) else growth_of(protocol)
 
 
+def distinctive(protocol: str, others: list[str]) -> str:
+    """Its words that some of the `others` lack."""
+    return " ".join(w for w in protocol.split() if any(w not in other.split() for other in others))
+
+
 def order(board: str) -> tuple[int, str]:
     return ["", *_EVAL_MODES].index(eval_mode_of(board)), board
 

@@ -36,7 +36,7 @@ def ranks_of(study: Study, encodings: Sequence[str] | None = None) -> pd.DataFra
     study.require(encodings or ())
     rows = []
     for setup, tasks in study.contests.items():
-        everyone = {name: group for entries in tasks.values() for name, group in entries.items()}
+        everyone = dict.fromkeys(name for entries in tasks.values() for name in entries)
         names = [name for name in everyone if encodings is None or name in encodings]
         if len(names) < 2:
             continue
@@ -55,7 +55,7 @@ def ranks_of(study: Study, encodings: Sequence[str] | None = None) -> pd.DataFra
                 groups = [entries[name] for entries in tasks.values() if name in entries]
                 own = {
                     "name": name,
-                    "encoding": groups[0].settings["encoding"],
+                    "encoding": groups[0].encoding,
                     "extension": groups[0].extension,
                     "mean_rank": table[:, column].mean(),
                     "mean_reciprocal_rank": (1 / table[:, column]).mean(),

@@ -26,10 +26,6 @@ _RESULTS = [
     *["longest_length", "longest_mean", "metric", "chance", "validation_score", "chosen", "shown"],
     *["growth", "other_proportions", "seen_in_training", "non_finite", "left_out"],
 ]
-_OF_GROUP = [
-    *["extension", "protocol", "variant", "diverged", "unfinished", "without_extension"],
-    *["validation_score", "chosen", "shown", "growth", "seen_in_training", "non_finite"],
-]
 _ROUNDING = 1e-6  # Scores are float32, in which nine tenths is less than 0.9.
 
 
@@ -99,14 +95,14 @@ def shared_sizes(rows: pd.DataFrame, score: str) -> tuple[Size, ...] | None:
 
 def _family(group: Group) -> tuple[str, ...]:
     """Equal for groups that differ only in learning rate."""
-    task, model = group.settings["task"], group.settings["model"]
-    return task, model, group.name, group.other_settings, group.protocol
+    return group.task, group.settings["model"], group.name, group.other_settings, group.protocol
 
 
 def _row(group: Group, threshold: float) -> dict[str, Any]:
     counted = group.with_diverged()
     test = group.curve(counted)
-    row = group.settings | {name: getattr(group, name) for name in _OF_GROUP}
+    row = group.settings | vars(group)  # Of these, `tabulate` keeps only its columns.
+    row |= {name: getattr(group, name) for name in ("diverged", "unfinished", "growth")}
     row |= {
         "metric": group.metric.words,
         "scored": len(group.test),
@@ -119,7 +115,7 @@ def _row(group: Group, threshold: float) -> dict[str, Any]:
     }
     for score, part in zip(SCORES, (group.inside(test), group.beyond(test)), strict=True):
         by_run = part.mean(axis=1).dropna()
-        by_seed = {int(seed): by_run[r] for r, seed in group.runs["seed"].items() if r in by_run}
+        by_seed = dict(sorted(zip(group.seeds(by_run), by_run.to_numpy(), strict=True)))
         interval = mean_interval(by_run.to_numpy(float), group.metric.bounds)
         values = [*interval, by_run.min(), by_run.max(), tuple(part.columns), by_seed]
         row |= {f"{score}_{name}": value for name, value in zip(_PARTS, values, strict=True)}
@@ -129,14 +125,14 @@ def _row(group: Group, threshold: float) -> dict[str, Any]:
 def _best_of_n(family: list[Group]) -> dict[str, Any]:
     """Over seeds and learning rates, on the sizes that all of them have."""
     scored = [group.test for group in family if len(group.test)]
-    runs = _hardest(family[0], pd.concat(scored or [pd.DataFrame()]).dropna(axis=1))
+    runs = family[0].hardest(pd.concat(scored or [pd.DataFrame()]).dropna(axis=1)).mean(axis=1)
     best = runs.min() if family[0].metric.is_loss else runs.max()
     return {"best_of_n": best, "n": sum(len(group.test) + group.diverged for group in family)}
 
 
 def _solved(group: Group, threshold: float) -> dict[str, float]:
     """Of the seeds that have ended."""
-    seeds = _hardest(group, group.test)
+    seeds = group.hardest(group.test).mean(axis=1).dropna()
     is_known = group.metric.is_share and len(seeds) == len(group.test)
     hits, count = int((seeds >= threshold - _ROUNDING).sum()), len(seeds) + group.diverged
     share, low, high = share_interval(hits, count if is_known else 0)
@@ -157,9 +153,3 @@ def _breaks(group: Group, threshold: float) -> dict[str, Any]:
         "never_breaks": learned.count(np.inf),
         "never_learned": len(first) - len(learned),
     }
-
-
-def _hardest(group: Group, scores: pd.DataFrame) -> pd.Series:
-    """Each run's extrapolation score, or in-distribution score if nothing larger was tested."""
-    beyond = group.beyond(scores)
-    return (group.inside(scores) if beyond.empty else beyond).mean(axis=1).dropna()

@@ -1,7 +1,6 @@
 """A workdir's groups with their test scores as arrays, and which of them may be compared."""
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,15 +9,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from pe_research.analysis.frames import (
-    COUNTS,
-    OWNER,
-    baselines,
-    by_cell,
-    by_size,
-    score_rows,
-    sides,
-)
+from pe_research.analysis import frames
 from pe_research.analysis.groups import Group, seed_groups
 from pe_research.errors import unknown
 
@@ -46,14 +37,13 @@ class Setup(NamedTuple):
 Summary = tuple[str, Point]
 
 
-@dataclasses.dataclass
 class Curve:
     """A group's final test scores along one axis, with what its diverged seeds count as."""
 
-    seeds: list[int]
-    points: dict[Point, int]  # The column of each.
-    values: Float[np.ndarray, "seeds points"]
-    summaries: dict[Summary, list[Point]]  # What each is the mean of.
+    def __init__(self, group: Group, scores: pd.DataFrame, points: list[Point]) -> None:
+        self.seeds, self.values = group.seeds(scores), scores.to_numpy(float)
+        self.points = {point: column for column, point in enumerate(points)}
+        self.summaries: dict[Summary, list[Point]] = {}  # What each is the mean of.
 
     def at(self, points: Sequence[Point]) -> Float[np.ndarray, "seeds chosen"]:
         return self.values[:, [self.points[point] for point in points]]
@@ -64,14 +54,14 @@ class Study:
 
     def __init__(self, runs: pd.DataFrame, curves: pd.DataFrame) -> None:
         self.runs, self._all_rows = runs, curves
-        rows = score_rows(runs, curves)
-        self.by_size, self.by_cell = by_size(rows), by_cell(rows)
-        self.groups = seed_groups(runs, self.by_size, baselines(runs, curves))
+        rows = frames.score_rows(runs, curves)
+        self.by_size, self.by_cell = frames.by_size(rows), frames.by_cell(rows)
+        self.groups = seed_groups(runs, self.by_size, frames.baselines(runs, curves))
         _add_counts(self.groups, rows[rows["final"] & (rows["split"] == "test")])
 
     def rows(self, task: str, metric: str) -> pd.DataFrame:
         """A task's `score_rows` of any metric."""
-        return score_rows(self.runs[self.runs["task"] == task], self._all_rows, metric)
+        return frames.score_rows(self.runs[self.runs["task"] == task], self._all_rows, metric)
 
     @functools.cached_property
     def curves(self) -> dict[Group, dict[str, Curve]]:
@@ -85,7 +75,7 @@ class Study:
         scored = [group for group in self.curves if len(group.test)]
         for group in self.curves:
             for setup in _setups(group, scored):
-                candidates[setup, group.settings["task"], group.name].append(group)
+                candidates[setup, group.task, group.name].append(group)
         contests: dict[Setup, dict[str, dict[str, Group]]] = {}
         for (setup, task, name), groups in sorted(candidates.items()):
             entries = contests.setdefault(setup, {}).setdefault(task, {})
@@ -96,11 +86,16 @@ class Study:
                     entries[f"{name} at learning rate {group.settings['learning_rate']:g}"] = group
         return contests
 
+    @functools.cached_property
+    def entrants(self) -> dict[str, Group]:
+        """Every name in `contests`, and one of its groups."""
+        every = (entries for tasks in self.contests.values() for entries in tasks.values())
+        return {name: group for entries in every for name, group in entries.items()}
+
     def require(self, names: Sequence[str]) -> None:
-        known = {name for tasks in self.contests.values() for t in tasks.values() for name in t}
         for name in names:
-            if name not in known:
-                raise unknown("encoding", str(name), known)
+            if name not in self.entrants:
+                raise unknown("encoding", str(name), self.entrants)
 
 
 def frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
@@ -111,11 +106,11 @@ def frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
 
 def _add_counts(groups: list[Group], rows: pd.DataFrame) -> None:
     """From the rows of the final test scores."""
-    if rows[COUNTS].isna().all(axis=None):
+    if rows[frames.COUNTS].isna().all(axis=None):
         return
     whole = rows[rows["axis"] != "position"]  # Positions are parts of a length's score.
-    non_finite = whole.groupby(OWNER, observed=True)["non_finite"].sum(min_count=1).to_dict()
-    seen = by_size(rows, "seen_in_training").droplevel(["split", "step", "final"])
+    non_finite = whole.groupby(frames.OWNER, observed=True)["non_finite"].sum(min_count=1).to_dict()
+    seen = frames.by_size(rows, "seen_in_training").droplevel(["split", "step", "final"])
     for group in groups:
         counts = [
             non_finite.get((run, group.extension, group.protocol)) for run in group.test.index
@@ -134,7 +129,7 @@ def _setups(group: Group, scored: list[Group]) -> set[Setup]:
     if len(group.test) or own.protocol != group.growth:
         return {own}
     alike = [g for g in scored if own == _setup(g)._replace(protocol=g.growth)]
-    on_task = {_setup(g) for g in alike if g.settings["task"] == group.settings["task"]}
+    on_task = {_setup(g) for g in alike if g.task == group.task}
     elsewhere = {_setup(g) for g in alike if g.metric.is_loss == group.metric.is_loss}
     return on_task or elsewhere or {own}
 
@@ -143,31 +138,24 @@ def _curves(group: Group, grids: dict[str, pd.DataFrame]) -> dict[str, Curve]:
     test = group.with_diverged(alone=True)
     if test.empty:
         return {}
-    test = test[sorted(test, key=sides)]
-    points = {}
-    for size in test:
-        height, width = sides(size)
-        points[size] = Point(group.axis, height, *(("width", width) if width != height else ()))
-    summaries = {
-        (score, Point(group.axis, None)): [points[size] for size in part(test)]
-        for score, part in zip(SCORES, (group.inside, group.beyond), strict=True)
-    }
-    curves = {group.axis: _curve(group, test, list(points.values()), summaries)}
+    test = test[sorted(test, key=frames.sides)]
+    curves = {group.axis: Curve(group, test, [_point(group.axis, size) for size in test])}
+    for score, part in zip(SCORES, (group.inside(test), group.beyond(test)), strict=True):
+        points = [_point(group.axis, size) for size in part]
+        curves[group.axis].summaries[score, Point(group.axis, None)] = points
     shortest, longest = group.trained
     for axis, grid in grids.items():
         cells = group.with_diverged(grid, alone=True).sort_index(axis=1)
         if cells.empty:
             continue
-        tested, summaries = [Point(axis, x, "length", length) for x, length in cells], {}
-        for point, (x, length) in zip(tested, cells, strict=True):
+        curve = curves[axis] = Curve(group, cells, [Point(axis, x, "length", n) for x, n in cells])
+        for point, (x, length) in zip(curve.points, cells, strict=True):
             if length >= shortest and not group.windows:  # Positions in a text are not shifts.
-                summaries.setdefault((SCORES[length > longest], Point(axis, x)), []).append(point)
-        curves[axis] = _curve(group, cells, tested, summaries)
+                summary = SCORES[length > longest], Point(axis, x)
+                curve.summaries.setdefault(summary, []).append(point)
     return curves
 
 
-def _curve(
-    group: Group, scores: pd.DataFrame, points: list[Point], summaries: dict[Summary, list[Point]]
-) -> Curve:
-    columns = {point: column for column, point in enumerate(points)}
-    return Curve(group.seeds(scores), columns, scores.to_numpy(float), summaries)
+def _point(axis: str, size: frames.Size) -> Point:
+    height, width = frames.sides(size)
+    return Point(axis, height) if width == height else Point(axis, height, "width", width)

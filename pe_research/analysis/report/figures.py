@@ -12,8 +12,7 @@ from pe_research.analysis.intervals import mean_interval
 from pe_research.analysis.metrics import METRICS, Metric
 from pe_research.analysis.protocols import board_of
 from pe_research.analysis.report import marks, scales
-from pe_research.analysis.report.panels import finish, make_panels
-from pe_research.analysis.report.styles import Style, Styles
+from pe_research.analysis.report.panels import Style, Styles, finish, lay_out, split
 from pe_research.analysis.wording import DIVERGED, joined, sizes_text
 
 _FEW_SEEDS = 5
@@ -63,14 +62,15 @@ def _final_scores(
     """Only the task's own metric has a baseline, and is drawn against size."""
     first, extended = next(iter(styles)), any(group.extension for group in curves)
     y_label = f"Test {metric.label}" + (f" ({metric.direction})" if metric.direction else "")
-    figure, panels = make_panels(styles, list(curves), x_label, y_label, named=extended)
+    panels = split(list(styles), list(curves))
+    figure = lay_out(panels, x_label, y_label, named=extended)
     placed = {g: rows.rename(columns=lambda size: sides(size)[0]) for g, rows in curves.items()}
     values = [value for rows in curves.values() for value in rows.to_numpy().flat]
     for panel in panels:
         (axes,) = panel.axes
-        for group, style in panel.styles.items():
-            _band(axes, placed[group], style, metric)
-            panel.entries.append((_label(group), style))
+        for group in panel.groups:
+            _band(axes, placed[group], styles[group], metric)
+            panel.entries.append((_label(group), styles[group]))
         trained = marks.mark_training(axes, curves)
         if metric == first.metric:
             values += marks.mark_chance(axes, styles, inside=extended)
@@ -80,7 +80,7 @@ def _final_scores(
     if extended:
         caption.append("Hollow markers: an extension, added after training, in its model's colour.")
         for panel in panels:
-            marks.name_lines(panel.axes[0], placed, panel.styles)
+            marks.name_lines(panel, placed, styles)
     if any(group.diverged for group in curves):
         caption.append(DIVERGED)
     if np.isinf(values).any():
@@ -98,12 +98,12 @@ def training_figure(task: str, styles: Styles, note: str, training: pd.DataFrame
         return None
     first = next(iter(styles))
     unit = " per token" if first.axis == "length" else ""
-    y_labels = f"Training loss{unit}", f"Training accuracy{unit}"
-    figure, panels = make_panels(styles, list(logged), "Step", *y_labels, by_board=False)
+    panels = split(list(styles), list(logged), by_board=False)
+    figure = lay_out(panels, "Step", f"Training loss{unit}", f"Training accuracy{unit}")
     losses, alone = [], False
     for panel in panels:
-        for group, style in panel.styles.items():
-            rows = logged[group]
+        for group in panel.groups:
+            rows, style = logged[group], styles[group]
             for axes, name in zip(panel.axes, ("loss", "accuracy"), strict=True):
                 alone |= _over_steps(axes, rows[name], group, style, METRICS[name])
             # A diverging loss leaves the panel, where it would otherwise flatten all the others.
@@ -122,11 +122,11 @@ def progress_figure(task: str, styles: Styles, note: str, scores: pd.DataFrame) 
     scores = of_runs(scores, pd.Index([run for g in styles for run in g.runs.index]))
     scores = select(scores, extension="")
     early = scores.index[~scores.index.get_level_values("final").astype(bool)]
-    split = "test" if "test" in early.unique("split") else "validation"
+    scored_on = "test" if "test" in early.unique("split") else "validation"
     first, protocols = next(iter(styles)), {group.protocol for group in styles}
     lines = []
     for group in (group for group in styles if not group.extension):
-        own = select(of_runs(scores, group.runs.index), split=split)
+        own = select(of_runs(scores, group.runs.index), split=scored_on)
         for protocol, rows in own.groupby("protocol"):
             is_other = protocol != group.protocol
             is_foreign = (is_other and protocol in protocols) or board_of(protocol) != group.board
@@ -139,17 +139,18 @@ def progress_figure(task: str, styles: Styles, note: str, scores: pd.DataFrame) 
                 lines.append((group, label, tuple(rows), rows.mean(axis=1).unstack("step")))
     if not lines:
         return None
-    y_label = f"Extrapolation score ({split} {first.metric.label})"
-    figure, panels = make_panels(styles, [group for group, *_ in lines], "Step", y_label)
+    y_label = f"Extrapolation score ({scored_on} {first.metric.label})"
+    panels = split(list(styles), [group for group, *_ in lines])
+    figure = lay_out(panels, "Step", y_label)
     differ = len({sizes for _, _, sizes, _ in lines}) > 1
     values, alone = [value for *_, by_step in lines for value in by_step.to_numpy().flat], False
     for panel in panels:
         (axes,) = panel.axes
         for group, label, sizes, by_step in lines:
-            if style := panel.styles.get(group):
-                alone |= _over_steps(axes, by_step, group, style, group.metric)
+            if group in panel.groups:
+                alone |= _over_steps(axes, by_step, group, styles[group], group.metric)
                 scored_at = sizes_text(sizes, first.axis) if differ else ""
-                panel.entries.append((joined(label, scored_at), style))
+                panel.entries.append((joined(label, scored_at), styles[group]))
         values += marks.mark_chance(axes, styles)
     covered = "" if differ else f"Scored at {sizes_text(sizes, first.axis)}."
     notes = [_ALONE if alone else "", covered, scales.fit_scores(axes, first.metric, values), note]
@@ -163,7 +164,7 @@ def _band(axes: Axes, seeds: pd.DataFrame, style: Style, metric: Metric) -> None
         return
     x, values = seeds.columns.to_numpy(float), seeds.where(np.isfinite(seeds)).to_numpy(float)
     mean, low, high = mean_interval(values, metric.bounds)
-    own = {"color": style["color"], "gid": style.get("gid")}
+    own = {"color": style["color"], "gid": style["gid"]}
     alpha = 0.05 if "markerfacecolor" in style else 0.09  # Extensions share a colour.
     # The edge keeps the interval visible where there is only one x.
     axes.fill_between(x, low, high, alpha=alpha, linewidth=0 if len(x) > 1 else 6, **own)
@@ -185,7 +186,7 @@ def _over_steps(
     is_done = group.runs.loc[seeds.index, "status"] == "done"
     finished = is_done | seeds.index.isin(group.test.index)
     _band(axes, seeds[finished], style, metric)
-    own = {"color": style["color"], "gid": style.get("gid")}
+    own = {"color": style["color"], "gid": style["gid"]}
     for _, seed in seeds[~finished].iterrows():
         axes.plot(seed.dropna(), linewidth=0.6, marker=".", markevery=[-1], **own)
     return not finished.all()

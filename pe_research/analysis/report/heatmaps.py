@@ -14,8 +14,7 @@ from matplotlib.patheffects import withStroke
 
 from pe_research.analysis.groups import Group
 from pe_research.analysis.metrics import SHARE
-from pe_research.analysis.report.panels import RANKED
-from pe_research.analysis.report.styles import Styles
+from pe_research.analysis.report.panels import RANKED, Styles
 from pe_research.analysis.wording import DIVERGED, counted, joined, training_range
 
 _MOST_WRITTEN = 8  # Rows or columns, beyond which values do not fit in their cells.
@@ -41,13 +40,13 @@ def grid_figure(
     if not groups[0].metric.is_share:
         norm = Normalize()
         norm.autoscale(np.ma.masked_invalid(pd.concat(seeds.values()).to_numpy(float)))
-    for place, (group, axes) in enumerate(zip(groups, maps, strict=True)):
+    for group, axes in zip(groups, maps, strict=True):
         means = seeds[group].mean().reindex(grid).to_numpy(float).reshape(len(values), -1)
         # A mesh, because PDF viewers blur a small image across its cells.
         edges = [np.arange(count + 1) - 0.5 for count in (len(lengths), len(values))]
         mesh = axes.pcolormesh(*edges, means, cmap="viridis", norm=norm)
         mesh.set_rasterized(means.size > _MOST_SHAPES)
-        axes.set(gid=styles[group].get("gid"))
+        axes.set(gid=styles[group]["gid"])
         if max(means.shape) <= _MOST_WRITTEN:
             _write_values(axes, means, norm)
         _outline(axes, lengths, group.trained)
@@ -56,8 +55,7 @@ def grid_figure(
         axes.set_xlabel("Length", size=8, labelpad=2)
         if axes.get_position().x0 == maps[0].get_position().x0:
             axes.set_ylabel(axis[:1].upper() + axis[1:], size=8)
-        if not place:
-            figure.colorbar(mesh, cax=bar).set_label(f"Test {groups[0].metric.label}", size=8)
+    figure.colorbar(mesh, cax=bar).set_label(f"Test {groups[0].metric.label}", size=8)
     notes = [
         "Cells: mean final test score over the seeds counted; blank unless all of them have it.",
         "Rows and columns are the tested values, not to scale.",

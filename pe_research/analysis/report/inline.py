@@ -6,14 +6,9 @@ from xml.etree import ElementTree
 from markupsafe import Markup
 
 _SVG, _HREF = "{http://www.w3.org/2000/svg}", "{http://www.w3.org/1999/xlink}href"
-_LINE = "line-"
+LINE = "line-"  # With its number on the page, the `gid` of all that is drawn for one line.
 _FINER_THAN_A_PIXEL = re.compile(r"(?<=\.\d)\d+")
 _NOT_IN_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]|\xef\xbf[\xbe\xbf]")
-
-
-def gid_of(line: int) -> str:
-    """Marks what a figure draws of one encoding or extension, by its number on the page."""
-    return f"{_LINE}{line}"
 
 
 def inline_svg(svg: bytes, name: str, description: str) -> Markup:
@@ -31,8 +26,8 @@ def inline_svg(svg: bytes, name: str, description: str) -> Markup:
         if element.tag not in ("text", "tspan"):
             element.text = None
         given = element.attrib
-        if (old := given.pop("id", "")).startswith(_LINE):
-            given["data-line"] = old.removeprefix(_LINE)
+        if (old := given.pop("id", "")).startswith(LINE):
+            given["data-line"] = old.removeprefix(LINE)
         elif old and element.tag not in ("g", "image"):  # Nothing refers to those.
             given["id"] = renamed(old)
         if link := given.pop(_HREF, ""):

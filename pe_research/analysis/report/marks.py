@@ -1,7 +1,5 @@
 """What a figure shows beside its lines: what was trained on, the baseline, and lines' names."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -9,26 +7,24 @@ from matplotlib.colors import to_rgb
 
 from pe_research.analysis.frames import sides
 from pe_research.analysis.groups import Group
-from pe_research.analysis.report.styles import Style, Styles
+from pe_research.analysis.report.panels import Panel, Styles
 from pe_research.analysis.wording import training_range
 
 _GREY = "0.35"
 _NAME_HEIGHT, _NAME_LENGTH = 0.036, 32  # As a share of the axes, and in characters.
 
 
-class _Name(NamedTuple):
-    height: float  # Of the line's end, as a share of the axes.
-    end: tuple[float, float]
-    text: str
-    style: Style
-
-
 def mark_training(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
-    """Gives the caption's words for what it drew."""
+    """Gives the caption's words for what it drew. Resolutions are placed by their height."""
     first = next(iter(curves))
+    if first.axis == "length" and not first.windows:
+        return _shade_lengths(axes, curves)
+    sizes = sorted({group.trained[1] for group in curves})
+    for size in sizes:
+        axes.axvline(size, color="0.88", linewidth=7, zorder=0)
     if first.windows:
-        return _mark_lengths(axes, curves)
-    return (_mark_resolutions if first.axis == "resolution" else _shade_lengths)(axes, curves)
+        return f"Grey bar: training length ({', '.join(map(str, sizes))})."
+    return _name_resolutions(axes, curves)
 
 
 def mark_chance(axes: Axes, styles: Styles, inside: bool = False) -> list[float]:
@@ -44,26 +40,24 @@ def mark_chance(axes: Axes, styles: Styles, inside: bool = False) -> list[float]
     return chances
 
 
-def name_lines(axes: Axes, curves: dict[Group, pd.DataFrame], styles: Styles) -> None:
+def name_lines(panel: Panel, curves: dict[Group, pd.DataFrame], styles: Styles) -> None:
     """Beside the axes, whose scales must be settled: lines of one colour are hard to look up."""
+    (axes,) = panel.axes
     axes.get_xlim()  # Which applies the automatic limits.
     to_share = axes.transData + axes.transAxes.inverted()
-    names = []
-    for group, style in styles.items():
+    ends = {}
+    for group in panel.groups:
         means = curves[group].mean().replace([np.inf, -np.inf], np.nan).dropna()
         if len(means):
-            end = float(means.index[-1]), float(means.iloc[-1])
-            is_tuned = isinstance(group.settings.get("train.parent"), str)
-            text = f"fine-tuned {group.name}" if is_tuned else group.name
-            text = text if len(text) <= _NAME_LENGTH else f"{text[: _NAME_LENGTH - 1]}…"
-            names.append(_Name(to_share.transform(end)[1], end, text, style))
-    names.sort(key=lambda name: (name.height, name.end, name.text))
-    for name, height in zip(names, _apart([name.height for name in names]), strict=True):
-        colour, gid = name.style["color"], name.style.get("gid")
+            ends[group] = float(means.index[-1]), float(means.iloc[-1])
+    rising = sorted(ends, key=lambda group: (ends[group][::-1], _name(group)))
+    heights = _apart([to_share.transform(ends[group])[1] for group in rising])
+    for group, height in zip(rising, heights, strict=True):
+        colour, gid = styles[group]["color"], styles[group]["gid"]
         leader = {"color": colour, "gid": gid, "linewidth": 0.4, "alpha": 0.7, "relpos": (0, 0.5)}
         axes.annotate(
-            name.text,
-            name.end,
+            _name(group),
+            ends[group],
             (1.04, height),
             textcoords="axes fraction",
             arrowprops={"arrowstyle": "-", "shrinkA": 1, "shrinkB": 4, "patchA": None, **leader},
@@ -74,6 +68,12 @@ def name_lines(axes: Axes, curves: dict[Group, pd.DataFrame], styles: Styles) ->
         )
 
 
+def _name(group: Group) -> str:
+    is_tuned = isinstance(group.settings.get("train.parent"), str)
+    text = f"fine-tuned {group.name}" if is_tuned else group.name
+    return text if len(text) <= _NAME_LENGTH else f"{text[: _NAME_LENGTH - 1]}…"
+
+
 def _apart(heights: list[float]) -> np.ndarray:
     """Rising heights, moved until names no longer overlap. They stay within the axes."""
     stack = min(_NAME_HEIGHT, 1 / max(len(heights), 1)) * np.arange(len(heights))
@@ -81,13 +81,6 @@ def _apart(heights: list[float]) -> np.ndarray:
     # The mean of pushing all up and pushing all down.
     spread = (np.maximum.accumulate(slack) + np.minimum.accumulate(slack[::-1])[::-1]) / 2
     return stack + spread.clip(0, 1 - stack.max(initial=0))
-
-
-def _mark_lengths(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
-    lengths = sorted({group.trained[1] for group in curves})
-    for length in lengths:
-        axes.axvline(length, color="0.88", linewidth=7, zorder=0)
-    return f"Grey bar: training length ({', '.join(map(str, lengths))})."
 
 
 def _shade_lengths(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
@@ -102,10 +95,7 @@ def _shade_lengths(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
     return f"Grey area: {training_range(shortest, longest)}."
 
 
-def _mark_resolutions(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
-    """Resolutions are placed by their height."""
-    for height in {group.trained[0] for group in curves}:
-        axes.axvline(height, color="0.88", linewidth=7, zorder=0)
+def _name_resolutions(axes: Axes, curves: dict[Group, pd.DataFrame]) -> str:
     tested = sorted({size for curve in curves.values() for size in curve}, key=sides)
     heights = [sides(size)[0] for size in tested]
     label_width = np.ptp(heights) * len(str(tested[-1])) / 60  # An axis holds some 60 digits.

@@ -13,8 +13,8 @@ from pe_research.analysis import protocols, wording
 from pe_research.analysis.differences import differences_of
 from pe_research.analysis.ranks import ranks_of
 from pe_research.analysis.report import overview, pairs
-from pe_research.analysis.report.sections import Key, constant_settings, section
-from pe_research.analysis.report.styles import encoding_colours
+from pe_research.analysis.report.sections import constant_settings, section
+from pe_research.analysis.report.styles import Key
 from pe_research.analysis.scores import tabulate
 from pe_research.analysis.study import Study
 
@@ -35,8 +35,7 @@ def render_report(
     table = tabulate(runs, study.groups)
     table["group"] = pd.Series(study.groups, dtype=object)
     tasks = [rows for _, rows in table.groupby(["task", "growth"], sort=False)]
-    shown = [list(rows.loc[rows["shown"], "group"]) for rows in tasks]
-    key = Key.of(study.groups, encoding_colours(sorted(runs["encoding"].unique()), shown))
+    key = Key([list(rows.loc[rows["shown"], "group"]) for rows in tasks])
     files: dict[str, bytes] = {}
     sections = []
     for rows in tasks:
@@ -51,7 +50,8 @@ def render_report(
         settings=constant_settings(runs),
         key=key,
         tasks=list(table["task"].unique()),
-        maps=overview.heat_maps(study, table, ranks, names),
+        maps=overview.heat_maps(study, table, ranks),
+        rows=[overview.whole_row(name, study) for name in names],
         pairs=pairs.choices(study, differences_of(study), names),
         sections=sections,
         axes=sorted({group.axis for group in study.groups}) or ["length"],

@@ -2,9 +2,12 @@
 
 import dataclasses
 import io
+import math
 import textwrap
+from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -12,58 +15,70 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 
 from pe_research.analysis.groups import Group
-from pe_research.analysis.report.styles import Style, Styles, split
+from pe_research.analysis.wording import joined
 
+# Lines in a figure that is not split, and in each panel of one that is.
+_MOST_TRAINED, _TRAINED_PER_PANEL = 12, 8
+_MOST_LINES, _LINES_PER_PANEL = 22, 16  # With extensions.
 _MOST_IN_A_COLUMN = 12
 RANKED = "Ordered by extrapolation score, best first; those without one come last."
 _METADATA = {"pdf": {"CreationDate": None}}  # The same results give the same files.
 WIDTH = 7.5  # Of one panel, in inches.
+
+Style = dict[str, Any]  # Arguments of `plot`.
+Styles = dict[Group, Style]  # For all of a task's groups, best first.
 
 
 @dataclasses.dataclass
 class Panel:
     """Lines that share a legend, on one set of axes for each quantity."""
 
-    styles: Styles
-    axes: list[Axes]
-    is_cut: bool
+    title: str
+    groups: list[Group]
+    is_cut: bool = False  # Whether rivals of its lines are in other panels.
+    axes: list[Axes] = dataclasses.field(default_factory=list)
     entries: list[tuple[str, Style]] = dataclasses.field(default_factory=list)
 
 
-def make_panels(
-    styles: Styles,
-    lines: list[Group],
-    x_label: str,
-    *y_labels: str,
-    by_board: bool = True,
-    named: bool = False,
-) -> tuple[Figure, list[Panel]]:
-    """Empty panels for `lines`. `styles` has all of the task's groups, best first.
+def split(groups: list[Group], lines: list[Group], by_board: bool = True) -> list[Panel]:
+    """Each panel that has one of `lines`. An extension stays with the model that it extends."""
+    panels = []
+    for board in dict.fromkeys(group.windows for group in groups) if by_board else [""]:
+        rivals = [group for group in groups if group.windows == board or not by_board]
+        drawn = [group for group in rivals if group in lines]
+        if len({group.models for group in drawn}) <= _MOST_TRAINED and len(drawn) <= _MOST_LINES:
+            panels.append(Panel(board, drawn))
+            continue
+        # From all of the rivals, so that each has the same panel in every figure.
+        models = list(dict.fromkeys(group.models for group in rivals))
+        count = math.ceil(max(len(models) / _TRAINED_PER_PANEL, len(rivals) / _LINES_PER_PANEL))
+        for ranks in np.array_split(range(len(models)), min(count, len(models))):
+            title = joined(board, f"{ranks[0] + 1} to {ranks[-1] + 1} of {len(models)}")
+            own = [group for group in drawn if models.index(group.models) in ranks]
+            panels.append(Panel(title, own, is_cut=True))
+    return [panel for panel in panels if panel.groups]
 
-    They have room to be `named` beside the axes, if asked.
-    """
-    parts = split(styles, lines, by_board)
-    columns = min(len(parts), 2)
+
+def lay_out(panels: list[Panel], x_label: str, *y_labels: str, named: bool = False) -> Figure:
+    """Gives each panel its axes, with room beside them if their lines are to be `named`."""
+    columns = min(len(panels), 2)
     right, height = (0.73, 4.8) if named else (0.93, 4)
     figure = Figure(figsize=(WIDTH * columns, height), dpi=150)
-    panels: list[Panel] = []
-    for place, (title, own_styles, is_cut) in enumerate(parts):
+    for place, panel in enumerate(panels):
         start, end = ((place % columns + edge) / columns for edge in (0.08, right))
         margins = {"left": start, "right": end, "bottom": 0.13, "wspace": 0.25}
-        margins["top"] = 0.91 if title else 0.98
-        row = list(figure.subplots(1, len(y_labels), squeeze=False, gridspec_kw=margins)[0])
-        for axes, y_label in zip(row, y_labels, strict=True):
+        margins["top"] = 0.91 if panel.title else 0.98
+        panel.axes = list(figure.subplots(1, len(y_labels), squeeze=False, gridspec_kw=margins)[0])
+        for axes, first, y_label in zip(panel.axes, panels[0].axes, y_labels, strict=True):
             axes.set(xlabel=x_label, ylabel=y_label, ylim=(-0.02, 1.02))
             axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
             axes.spines[["top", "right"]].set_visible(False)
             axes.grid(axis="y", color="0.88", linewidth=0.5)
-        for axes, first in zip(row, panels[0].axes if panels else [], strict=False):
-            axes.sharex(first)
-            axes.sharey(first)
-        if title:
-            row[0].set_title(title, loc="left", size=10, weight="bold")
-        panels.append(Panel(own_styles, row, is_cut))
-    return figure, panels
+            if place:
+                axes.sharex(first)
+                axes.sharey(first)
+        panel.axes[0].set_title(panel.title, loc="left", size=10, weight="bold")
+    return figure
 
 
 def finish(figure: Figure, task: str, panels: list[Panel], notes: list[str]) -> Figure:
@@ -90,7 +105,7 @@ def finish(figure: Figure, task: str, panels: list[Panel], notes: list[str]) -> 
     return figure
 
 
-def export(figure: Figure, suffixes: tuple[str, ...] = ("png", "pdf")) -> dict[str, bytes]:
+def export(figure: Figure, suffixes: tuple[str, ...]) -> dict[str, bytes]:
     """The figure in each format, by suffix."""
     # Measured once, since laying out the text costs as much as drawing it.
     bounds = Bbox.union([figure.get_tightbbox(), figure.bbox_inches]).padded(0.12)
@@ -121,6 +136,6 @@ def _legend(
         frameon=False,
     )
     for text, line, (_, style) in zip(legend.texts, legend.get_lines(), entries, strict=True):
-        text.set(gid=style.get("gid"))
-        line.set(gid=style.get("gid"))
+        text.set(gid=style["gid"])
+        line.set(gid=style["gid"])
     return legend.get_window_extent().transformed(figure.transFigure.inverted())

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import pandas as pd
@@ -13,30 +13,12 @@ from pe_research.analysis.frames import by_cell, by_size, select, sides
 from pe_research.analysis.groups import Group
 from pe_research.analysis.metrics import METRICS, Metric
 from pe_research.analysis.report import figures, heatmaps, panels
-from pe_research.analysis.report.inline import gid_of, inline_svg
-from pe_research.analysis.report.styles import Styles, line_styles
+from pe_research.analysis.report.inline import inline_svg
+from pe_research.analysis.report.styles import Key
 from pe_research.analysis.scores import other_proportions, shared_sizes
 from pe_research.analysis.study import SCORES, Study
 
 _OVER_STEPS = ("training", "progress")
-
-
-class Key(NamedTuple):
-    """What is the same all over the page. Filters know a line by its place in `lines`."""
-
-    lines: dict[str, str]  # The encoding of each name.
-    colours: dict[str, str]  # By encoding.
-
-    @classmethod
-    def of(cls, groups: list[Group], colours: dict[str, str]) -> "Key":
-        return cls(dict(sorted({g.name: g.settings["encoding"] for g in groups}.items())), colours)
-
-    def number(self, group: Group) -> int:
-        return list(self.lines).index(group.name)
-
-    def styles(self, groups: list[Group]) -> Styles:
-        styles = line_styles(groups, self.colours)
-        return {g: style | {"gid": gid_of(self.number(g))} for g, style in styles.items()}
 
 
 # A dollar sign in a user's name would otherwise start a formula.
@@ -46,7 +28,7 @@ def section(
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """What the template needs, and the figures' files. `rows` are scores, with their `group`."""
     first = rows["group"].iloc[0]
-    task, name, images = first.settings["task"], section_name(first), []
+    task, name, images = first.task, section_name(first), []
     files: dict[str, bytes] = {}
     for ending, figure in _figures(list(rows["group"]), study, logs, key).items():
         if figure is not None:
@@ -75,16 +57,17 @@ def section(
 
 def section_name(group: Group) -> str:
     """Its id in the page, and the start of its figures' names."""
-    return "-".join(filter(None, [_file_name(group.settings["task"]), group.growth]))
+    return "-".join(filter(None, [_file_name(group.task), group.growth]))
 
 
 def _figures(
     groups: list[Group], study: Study, logs: pd.DataFrame, key: Key
 ) -> dict[str, Figure | None]:
     """By the end of their file names."""
-    task, growth = groups[0].settings["task"], groups[0].growth
-    styles, choice = key.styles([group for group in groups if group.shown]), _choice_note(groups)
-    heading = wording.heading(task, growth)
+    task, growth = groups[0].task, groups[0].growth
+    shown = [group for group in groups if group.shown]
+    styles = {group: key.style(group, shown) for group in shown}
+    heading, choice = wording.heading(task, growth), _choice_note(groups)
     counts = " or ".join(map(str, sorted({len(group.runs) for group in styles})))
     note = f"Seeds run per line: {counts}. {choice}".strip()
     scoring_note = f"{note} {protocols.meaning(growth)}".strip()
