@@ -37,6 +37,8 @@ def unexplained(
         at = metrics == name
         if _is_steady(old[at], new[at], metric_of(name).is_share, negligible[at].max()):
             return int((excess.mean(1) * at).argmax()), f"every {name} moved alike in the same runs"
+        if not metric_of(name).is_share and any(map(_is_scaled, old[at].T, new[at].T)):
+            return int((excess.max(1) * at).argmax()), f"every {name} of one run moved by a factor"
     # Scores at the end of their range, and baselines, repeat whatever the weights are.
     tells = (abs(old) > 0.01) & (abs(old) < np.where(is_share, 0.99, 1e6))
     tells &= ~metrics.isin(_BASELINES)[:, None]
@@ -67,3 +69,11 @@ def _is_steady(old: Scores, new: Scores, is_share: bool, negligible: float) -> b
         for gaps, least in scales
         if len(gaps) >= (_FEW_SHARES if is_share else 2)
     )
+
+
+def _is_scaled(old: Float[np.ndarray, " places"], new: Float[np.ndarray, " places"]) -> bool:
+    """Of one run among others, for which a shift proves nothing: it may have left a plateau."""
+    known = (np.minimum(old, new) > 0) & (np.maximum(old, new) < 1e6)
+    gaps = np.log(new[known] / old[known])
+    least = STRIKING * _LEAST_RATIO
+    return len(gaps) > 2 and abs(gaps.mean()) > max(least, _STEADY * gaps.std(ddof=1))

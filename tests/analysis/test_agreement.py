@@ -149,6 +149,18 @@ def test_the_same_runs_with_every_loss_doubled_differ(count, scale):
         assert (row.verdict, row.metric) == ("differs", "loss")
 
 
+def test_one_run_among_others_may_leave_a_plateau_but_not_scale_its_losses():
+    runs, rows = scattered(3)
+    rows = rows.query("metric == 'loss'")
+
+    def of_one_run(values):
+        return rows.assign(value=rows["value"].mask(rows["seed"] == 1, values))
+
+    table = agreement(runs, rows, of_one_run(1.5 * rows["value"]).round({"value": 4}))
+    assert list(table["verdict"]) == ["differs"] and "of one run" in agreement_text(table)
+    assert is_confirmed(agreement(runs, of_one_run(rows["x"] / 1e6), of_one_run(np.log(2))))
+
+
 def test_a_run_that_repeats_its_losses_must_repeat_its_accuracy():
     runs, rows = scattered(3)
     changed = rows.assign(value=rows["value"] + 0.05 * (rows.index == 4))
