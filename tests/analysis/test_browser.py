@@ -9,8 +9,12 @@ from playwright.sync_api import expect
 from run_frames import NOTHING, frames, on_grid, run
 from study_frames import ENCODINGS, TASKS, study
 
-from pe_research.analysis import differences, ranks, render_report, scores
+from pe_research.analysis import render_report
+from pe_research.analysis.differences import differences_of
+from pe_research.analysis.ranks import ranks_of
 from pe_research.analysis.report import panels
+from pe_research.analysis.scores import tabulate
+from pe_research.analysis.study import Study
 from pe_research.analysis.wording import interval_text
 
 pytestmark = pytest.mark.slow
@@ -53,8 +57,8 @@ def chip(page, name):
     return row_of(page, name).locator(".chip").evaluate("chip => chip.style.backgroundColor")
 
 
-def numbers_match_the_tables(page, results):
-    table = scores(*results).query("shown")
+def numbers_match_the_tables(page, grouped):
+    table = tabulate(grouped.runs, grouped.groups).query("shown")
     for title, column in [("Best of n", "best_of_n"), ("Extrapolation", "extrapolation_mean")]:
         label = page.locator("#Measure option", has_text=title).text_content()
         page.get_by_label("Show").select_option(label=label)
@@ -68,7 +72,7 @@ def numbers_match_the_tables(page, results):
             ]
             for row in table.to_dict("records")
         }
-    ranked = ranks(*results).query("score == 'extrapolation'")
+    ranked = ranks_of(grouped).query("score == 'extrapolation'")
     expect(page.locator(".map:visible .rank")).to_have_text([f"{r:.1f}" for r in ranked.mean_rank])
 
 
@@ -104,8 +108,8 @@ def filters_reach_everything(page):
     expect(page.locator(".heat td a:visible")).to_have_count(11 * 15)
 
 
-def any_pair_can_be_picked(page, results):
-    table = differences(*results, "rope", ENCODING).query("score == 'extrapolation'")
+def any_pair_can_be_picked(page, grouped):
+    table = differences_of(grouped, "rope", ENCODING).query("score == 'extrapolation'")
     reverse = table.assign(mean=-table["mean"], low=-table["high"], high=-table["low"])
     for pair, rows in {("rope", ENCODING): table, (ENCODING, "rope"): reverse}.items():
         for label, name in zip(("#First", "#Second"), pair, strict=True):
@@ -138,14 +142,16 @@ def the_keyboard_is_enough(page):
 def test_a_study_of_15_tasks_by_11_encodings(browser, tmp_path):
     """One test, so that the page is made once however the tests are shared out."""
     runs, curves, _ = study(seeds=3, lengths=[20, 40, 80, 160, 320], logs=0)
-    path = write(tmp_path, runs, curves, NOTHING)
+    grouped = Study(runs, curves)  # Once, for the page and for the tables that it must match.
+    with mock.patch("pe_research.analysis.report.page.Study", return_value=grouped):
+        path = write(tmp_path, runs, curves, NOTHING)
     assert path.stat().st_size < 3e6
     with visiting(browser, path, viewport={"width": 1280, "height": 900}) as page:
         assert page.locator(".map:visible").evaluate("map => map.scrollWidth <= map.clientWidth")
-        numbers_match_the_tables(page, (runs, curves))
+        numbers_match_the_tables(page, grouped)
         a_cell_leads_to_its_curve(page)
         filters_reach_everything(page)
-        any_pair_can_be_picked(page, (runs, curves))
+        any_pair_can_be_picked(page, grouped)
     with visiting(browser, path) as page:
         the_keyboard_is_enough(page)
         page.set_viewport_size({"width": 360, "height": 700})

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 from language_frames import extend, text
-from run_frames import draw, heat, lines, on_grid, printed, run, score, vit
+from run_frames import draw, heat, lines, on_grid, page_of, printed, run, score, vit
 
 from pe_research.analysis.wording import FOR_EXTENSIONS
 
@@ -45,7 +45,7 @@ def test_an_extension_is_shown_at_the_rate_chosen_for_the_model_as_trained():
         ["", 0.01, 1],
         ["f", 0.01, 0],
     ]
-    assert FOR_EXTENSIONS in draw(*made)[0]
+    assert FOR_EXTENSIONS in page_of(*made)
 
 
 def test_extensions_have_curves_on_images_and_maps_on_grids():
@@ -54,6 +54,7 @@ def test_extensions_have_curves_on_images_and_maps_on_grids():
         extend(vit({28: 0.8, 56: 0.7}), "e"),
         on_grid(run({20: 0.2}), {(0.5, 20): 0.25}),
         extend(on_grid(run({20: 0.6}), {(0.5, 20): 0.75}), "e"),
+        logged=True,
     )
     assert lines(figures["pictures-resize"].axes[0]) == [[0.8, 0.7], [0.9, 0.2]]
     assert lines(figures["pictures-resize-training"].axes[0]) == [[1.0]]

@@ -64,7 +64,7 @@ def test_each_growth_chooses_its_rate_on_validation_at_larger_resolutions():
         ["resize", 0.001],
         ["canvas", 0.01],
     ]
-    page, figures = draw(*made)
+    page, figures = draw(*made, logged=True)
     for growth, label in {
         "resize": "a; learning_rate=0.001",
         "canvas": "a; learning_rate=0.01",
@@ -87,14 +87,14 @@ def test_runs_on_different_data_are_neither_pooled_nor_rivals():
 def test_runs_without_scores_are_counted_under_each_growth():
     table = score(*both(), vit(encoding="b", status="diverged"))
     assert table.query("diverged == 1")["growth"].tolist() == ["resize", "canvas"]
-    page, _ = draw(vit())
+    page, _ = draw(vit(), logged=True)
     assert "length" not in page.lower() + printed(score(vit()))
     training = [vit(early={56: 0.5}, growth=growth) for growth in GROWTHS]
-    assert {"pictures-resize-progress", "pictures-canvas-progress"} < set(draw(*training)[1])
+    assert {"pictures-resize-progress", "pictures-canvas-progress"} == set(draw(*training)[1])
 
 
 def test_other_proportions_alone_make_a_table_and_no_curve():
-    page, figures = draw(vit({"28x56": 0.321}))
+    page, figures = draw(vit({"28x56": 0.321}), logged=True)
     assert "0.321" in page and "at -" not in page and list(figures) == ["pictures-resize-training"]
 
 
@@ -103,7 +103,7 @@ def test_each_growth_has_its_own_figures_and_tables():
         vit(RESIZED, early={56: 0.3, "56x28": 0.0}),
         vit(ON_CANVAS, growth="canvas", early={56: 0.4}),
     )
-    page, figures = draw(*made)
+    page, figures = draw(*made, logged=True)
     assert {name: lines(figure.axes[0]) for name, figure in figures.items()} == {
         "pictures-resize": [[0.1, 0.9, 0.6, 0.2]],
         "pictures-resize-training": [[1.0]],

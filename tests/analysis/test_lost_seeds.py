@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from language_frames import BIGRAM, text
-from run_frames import draw, frames, heat, lines, on_grid, printed, run, score
+from run_frames import draw, frames, heat, lines, on_grid, page_of, printed, run, score
 
 from pe_research.analysis import curve_means, differences, ranks
 from pe_research.analysis.table_files import table_files
@@ -73,7 +73,7 @@ def test_outputs_that_were_not_finite_and_data_that_was_seen_are_reported():
     columns = ["non_finite", "seen_in_training", "left_out"]
     assert list(table.loc[1, columns]) == pytest.approx([14, 0.7, 1200])
     assert table.loc[0, columns].isna().all() and set(table["variant"]) == {""}
-    for shown in (printed(table), draw(*made)[0]):
+    for shown in (printed(table), page_of(*made)):
         assert "14 test outputs not finite" in shown and "70%" in shown
         assert "Held-out tokens left out, as they occur in the training data: 1,200." in shown
     assert "| 0.700 |" in table_files("scores", table)["tables/scores.md"].decode()

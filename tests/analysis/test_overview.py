@@ -7,16 +7,10 @@ import numpy as np
 import pytest
 from coloraide import Color
 from language_frames import text
-from run_frames import draw, run
+from run_frames import draw, page_of, run
 
-from pe_research.analysis.report import overview, sections
+from pe_research.analysis.report import overview
 from pe_research.analysis.report.styles import COLOURS
-
-
-@pytest.fixture
-def page_of(monkeypatch):
-    monkeypatch.setattr(sections, "_figures", lambda *_: {})
-    return lambda *made: draw(*made)[0]
 
 
 def heat_map(page, title):
@@ -52,7 +46,7 @@ def test_an_encoding_looks_the_same_in_split_figures_and_like_no_other():
     assert len({look[1:] for look in looks.values()}) == 15
 
 
-def test_the_heat_map_shows_the_chosen_rate_and_counts_what_is_missing(page_of):
+def test_the_heat_map_shows_the_chosen_rate_and_counts_what_is_missing():
     page = page_of(
         run({20: 0.5}, {20: 0.9}),
         run(seed=1, status="diverged"),
@@ -72,13 +66,13 @@ def test_the_heat_map_shows_the_chosen_rate_and_counts_what_is_missing(page_of):
     assert [row[1] for row in heat_map(page, "Share")[0]] == ["1.00", "0.00 1d 1u"]
 
 
-def test_runs_with_other_settings_have_their_own_column(page_of):
+def test_runs_with_other_settings_have_their_own_column():
     page = page_of(run({20: 0.2}), run({20: 0.8}, model__width=64))
     assert heat_map(page, "Extrapolation")[0] == [["a", "0.20", "0.80", "2"]]
     assert "<small>model.width=64</small></span>" in page and 'id="Differences"' not in page
 
 
-def test_shades_run_from_the_baseline_to_the_best(page_of):
+def test_shades_run_from_the_baseline_to_the_best():
     made = [run({20: 0.5}, chance=0.5), run({20: 1.0}, encoding="b", chance=0.5)]
     made += [text({128: 1.0, 512: 9.0}), text({128: 1.0, 512: 2.0}, encoding="b")]
     _, rows = heat_map(page_of(*made), "Extrapolation")
@@ -92,7 +86,7 @@ def test_figures_can_be_read_on_every_shade():
         assert Color(colour).contrast(ink) >= 4.5  # WCAG's level AA.
 
 
-def test_the_best_two_are_compared_without_a_script(page_of):
+def test_the_best_two_are_compared_without_a_script():
     planted = {"a": (0.1, 0.1), "b": (0.5, 0.7), "c": (0.79, 1.0)}
     made = [
         run({20: v[seed]}, encoding=e, seed=seed) for e, v in planted.items() for seed in (0, 1)

@@ -16,6 +16,7 @@ from run_frames import (
     heat,
     lines,
     on_grid,
+    page_of,
     printed,
     readable,
     run,
@@ -38,10 +39,10 @@ def draw(monkeypatch):
     return render
 
 
-def test_rows_scored_at_different_lengths_say_so(draw):
+def test_rows_scored_at_different_lengths_say_so():
     made = run({20: 0.9}), run({20: 0.9, 40: 0.1}, encoding="b")
     assert "lengths 20, 40" in " ".join(printed(score(*made)).split())
-    assert "lengths differ by row" in draw(*made)[0]
+    assert "lengths differ by row" in page_of(*made)
 
 
 def test_empty_frames():

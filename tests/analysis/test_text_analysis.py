@@ -7,7 +7,18 @@ import numpy as np
 import pandas as pd
 import pytest
 from language_frames import BIGRAM, SLIDING, WHOLE, extend, text
-from run_frames import chosen_rates, draw, exporting, frames, lines, printed, run, score, vit
+from run_frames import (
+    chosen_rates,
+    draw,
+    exporting,
+    frames,
+    lines,
+    page_of,
+    printed,
+    run,
+    score,
+    vit,
+)
 
 from pe_research.analysis import protocols, render_report, scores
 from pe_research.analysis.report import panels
@@ -42,7 +53,7 @@ def test_the_rate_is_chosen_by_the_lowest_validation_score_at_the_training_lengt
     learned = text({128: 9.0}, COLLAPSING, learning_rate=0.01)
     barely_learned = text({128: 1.0}, {128: 3.0, 512: 3.0, 2048: 3.0})
     assert chosen_rates(learned, barely_learned) == [0.01]
-    assert "lowest validation" in draw(learned, barely_learned)[0]
+    assert "lowest validation" in page_of(learned, barely_learned)
 
 
 @pytest.mark.parametrize(("steady", "lucky", "counted"), [(2.0, 1.0, BIGRAM), (5.0, 5.5, 5.5)])
@@ -74,7 +85,7 @@ def test_protocols_and_spans_are_ranked_apart():
     table = score(*made)
     assert list(table["extrapolation_mean"]) == [2.2, 2.5, 2.3, 2.4, 2.0, 2.1]
     assert printed(table).count("bible: ") == 3
-    page, figures = draw(*made)
+    page, figures = draw(*made, logged=True)
     drawn = {a.get_title("left"): sorted(y[-1] for y in lines(a)) for a in figures["bible"].axes}
     assert drawn == {protocol: sorted(pair) for protocol, pair in values.items()}
     assert len(lines(figures["bible-training"].axes[0])) == 2
@@ -97,6 +108,7 @@ def test_the_figures_and_tables_of_text():
         text(FLAT, positions=positions),
         text({128: 2.2, 512: 2.1, 2048: 2.0}, seed=1, positions=dict.fromkeys(positions, 1.75)),
         text(COLLAPSING | {2048: 12.0}, encoding="b", positions={(64, 128): 9.0}),
+        logged=True,
     )
     assert list(figures) == ["bible", "bible-position", "bible-training"]
     (axes,), (by_position,) = figures["bible"].axes, figures["bible-position"].axes

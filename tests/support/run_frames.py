@@ -9,7 +9,7 @@ import pandas as pd
 from rich.console import Console
 
 from pe_research.analysis import render_report, score_table, scores
-from pe_research.analysis.report import panels
+from pe_research.analysis.report import panels, sections
 
 NOTHING = pd.DataFrame()
 
@@ -93,16 +93,22 @@ def exporting(record):
     return lambda figure, _: {"png": record(figure) or b"", "svg": b"<svg/>"}
 
 
-def draw(*made):
-    """Gives the page, and the figures by name. Every run has one training point."""
+def draw(*made, logged=False):
+    """Gives the page, and the figures by name. If `logged`, every run has one training point."""
     drawn = []
     runs, curves = frames(*made)
-    training = runs[["run_id"]].assign(step=100, loss=1.0, accuracy=0.5)
+    training = runs[["run_id"]].assign(step=100, loss=1.0, accuracy=0.5) if logged else NOTHING
     with mock.patch.object(panels, "export", exporting(drawn.append)):
         files = render_report(runs, curves, training)
     page = readable(files.pop("report.html"))
     names = (name.removeprefix("figures/").removesuffix(".png") for name in files)
     return page, dict(zip(names, drawn, strict=True))
+
+
+def page_of(*made):
+    """Without figures, which take most of the time."""
+    with mock.patch.object(sections, "_figures", return_value={}):
+        return draw(*made)[0]
 
 
 def readable(page):
