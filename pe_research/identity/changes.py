@@ -4,18 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Console
 
 from pe_research.core.caching import digest
-from pe_research.errors import UsageError
+from pe_research.errors import CodeChanged, UsageError
 from pe_research.identity import migration
-from pe_research.identity.probe import PARTS, Prober, agree, tests_for
+from pe_research.identity.probe import PARTS, Prober, agree, plain, tests_for
 from pe_research.identity.source import package_digest, remembered, source_digest
 from pe_research.runs.extensions import canonical, with_extension
 from pe_research.runs.plugins import beneath_those_in_use
 from pe_research.runs.run import TRACED_KEYS
+from pe_research.training.population import Population
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
 from pe_research.workdir.records import Behaviour, Probe, Settings
@@ -23,6 +24,8 @@ from pe_research.workdir.store import Unit, visit
 
 _WITHOUT_DATA = ("declared version", "model")
 _OF_EXTENSIONS = (*_WITHOUT_DATA, "fit")
+_OF_THE_TASK = ("test data", "scoring")
+_SMALL_BATCH = 4
 _MOST_NAMED = 3
 
 
@@ -43,6 +46,9 @@ class Verdict:
     def accept(self) -> None:
         if self.behaviours:
             self.unit.behaviours(self.extension).update(self.behaviours)
+        if self.stops and not self.extension:  # Its extended scores are kept with the others.
+            for verdict in extension_verdicts([self.unit]):
+                verdict.accept()
 
 
 def verdicts(units: list[Unit], stored_plugins: bool = False) -> list[Verdict]:
@@ -52,13 +58,16 @@ def verdicts(units: list[Unit], stored_plugins: bool = False) -> list[Verdict]:
     """
     found, adopted = [], dict[str, str]()
     records = visit(lambda unit: (unit.outputs(), unit.behaviours().read()), units)
-    begun = [(unit, outputs, stored) for unit, (outputs, stored) in records if outputs]
-    # The first unit of a program vouches for the others in a migration, so the fullest goes first.
-    for unit, _, stored in sorted(begun, key=lambda record: record[0].done.name not in record[1]):
+    begun = [(unit, stored) for unit, (outputs, stored) in records if outputs]
+    for unit, stored in sorted(begun, key=lambda each: each[1] is None and _is_thin(each[0])):
         if recipe := recipe_at_hand(unit):
             found.append(_verdict(unit, recipe, "", stored or [], adopted))
         elif stored_plugins and not any(package_digest() in s for s in _sources(stored or [])):
-            with beneath_those_in_use(unit.workdir.read_plugins(unit.plugins())):
+            with contextlib.ExitStack() as stack:
+                with contextlib.suppress(UsageError):  # If it no longer loads, it cannot be judged.
+                    stack.enter_context(
+                        beneath_those_in_use(unit.workdir.read_plugins(unit.plugins()))
+                    )
                 if recipe := recipe_at_hand(unit):
                     found.append(_verdict(unit, recipe, "", stored or [], adopted))
     return [verdict for verdict in found if verdict]
@@ -77,19 +86,26 @@ def extension_verdicts(units: list[Unit]) -> Iterator[Verdict]:
                     yield verdict
 
 
-def describe(stopping: Iterable[Verdict]) -> str:
-    """As in "the model of parity / rope"."""
+def require_same_code(found: list[Verdict], remedy: str) -> None:
+    """Raises `CodeChanged`, which names each part that has moved and where."""
     by_part: dict[str, dict[str, None]] = {}
-    for verdict in stopping:
+    for verdict in (stopping := [verdict for verdict in found if verdict.stops]):
         by_part.setdefault(verdict.moved, {})[str(verdict.unit)] = None
     texts = []
     for part, names in by_part.items():
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
         texts.append(f"the {part} of {', '.join([*names][:_MOST_NAMED])}{more}")
-    return "; ".join(texts)
+    if stopping:
+        count = sum(len(verdict.unit.runs) for verdict in stopping)
+        raise CodeChanged(
+            f"Since {count:,} of the runs in {stopping[0].unit.workdir} began, the code has "
+            f"changed, in {'; '.join(texts)}. {remedy}"
+        )
 
 
-def stamp(unit: Unit, recipe: Recipe, extension: str = "") -> None:
+def stamp(
+    unit: Unit, recipe: Recipe, extension: str = "", population: Population | None = None
+) -> None:
     """Called by a worker before it adds results. Raises if other code made the earlier ones."""
     has_results = extension in unit.extended_scores() if extension else unit.outputs()
     file, source = unit.behaviours(extension), source_digest(recipe)
@@ -102,7 +118,14 @@ def stamp(unit: Unit, recipe: Recipe, extension: str = "") -> None:
     # A request for larger sizes makes the probe look there too.
     if stored and (stored[-1]["kept"] or _reach(recipe, stored[0]) >= _reach(recipe, tests)):
         return
-    probe = _probe(unit, recipe, extension, vars(tests))
+    can_lend = population and population.budget.cores and recipe.model_settings.dtype == "float32"
+    batch_size = recipe.train.batch_size if can_lend else _SMALL_BATCH
+    begun: Probe = {"tests": vars(tests), "batch_size": batch_size, "parts": {}}
+    if stored:  # These parts do not depend on the tests.
+        old = stored[0]["probe"]
+        parts = {part: old["parts"][part] for part in ("data", "update") if part in old["parts"]}
+        begun.update({"batch_size": old["batch_size"], "parts": parts})
+    probe = _probe(unit, recipe, extension, begun, population if can_lend and not stored else None)
     file.write([{"probe": probe, "sources": [*_sources(stored or []), source], "kept": False}])
 
 
@@ -111,13 +134,13 @@ def retire_changed_extensions(units: list[Unit]) -> list[str]:
     names = set()
     for verdict in extension_verdicts(units):
         unit, spec = verdict.unit, verdict.extension
-        if not verdict.moved:
+        if not verdict.stops:
             verdict.accept()
             continue
         scores = unit.extended_scores()[spec]
         files = [file.name for file in scores]
         if done := unit.done.read():  # First, so that the other scores always count as whole.
-            met = [_without(spec, each) for each in (*done.get("earlier", ()), done["eval"])]
+            met = [_without(spec, each) for each in unit.met()]
             sizes = {name: size for name, size in done["sizes"].items() if name not in files}
             unit.done.write(done | {"eval": met[-1], "earlier": met[:-1], "sizes": sizes})
         unit.retire([*files, unit.behaviours(spec).name])
@@ -126,11 +149,11 @@ def retire_changed_extensions(units: list[Unit]) -> list[str]:
 
 
 def recipe_at_hand(unit: Unit, extension: str = "") -> Recipe | None:
-    """None if a plug-in is not in use, or if the model's shape depends on data that has gone."""
-    with contextlib.suppress(UsageError):
+    """None if a plug-in is not in use, or if the task cannot be made without data that has gone."""
+    with contextlib.suppress(UsageError, OSError):
         recipe = unit.first_run.recipe()
         recipe = with_extension(recipe, extension) if extension else recipe
-        return recipe if recipe.model else None
+        return recipe if recipe.model and source_digest(recipe) else None
     return None
 
 
@@ -146,7 +169,7 @@ def missing_data(unit: Unit) -> str:
 def _verdict(
     unit: Unit, recipe: Recipe, extension: str, stored: list[Behaviour], adopted: dict[str, str]
 ) -> Verdict | None:
-    """None for a unit with no probe and no data, of which nothing can be told."""
+    """None if its data has gone and nothing can be told without it."""
     source = source_digest(recipe)
 
     def as_before(known: Behaviour, updated: list[Behaviour] | None = None) -> Verdict:
@@ -155,12 +178,19 @@ def _verdict(
     if known := next((b for b in stored if source in b["sources"]), None):
         return as_before(known)
     lacks_data = bool(missing_data(unit))
-    if not stored and lacks_data:
+    vocabulary = (unit.plan.get("legacy") or {}).get("vocabulary")
+    if lacks_data and (not stored or vocabulary != digest(recipe.vocabulary)):
         return None
     met = unit.scored_with() or [EvalSettings(**unit.request["eval"])]
-    tests = stored[0]["probe"]["tests"] if stored else vars(tests_for(recipe, met[-1]))
+    begun: Probe = {
+        "tests": vars(tests_for(recipe, met[-1])),
+        "batch_size": _SMALL_BATCH,
+        "parts": {},
+    }
     with _busy():
-        probe = _probe(unit, recipe, extension, tests)
+        probe = _probe(
+            unit, recipe, extension, stored[0]["probe"] | {"parts": {}} if stored else begun
+        )
         moved = [_moved(b["probe"], probe) for b in stored] or [
             _migrated(unit, recipe, extension, adopted)
         ]
@@ -177,18 +207,33 @@ def _verdict(
 
 
 def _moved(old: Probe, new: Probe) -> str:
-    shared = (part for part in new["parts"] if part in old["parts"])
+    shared = (part for part in (*PARTS, "fit") if part in old["parts"] and part in new["parts"])
     return next((p for p in shared if not agree(p, old["parts"][p], new["parts"][p])), "")
 
 
-def _probe(unit: Unit, recipe: Recipe, extension: str, tests: Settings) -> Probe:
-    run, prober = unit.first_run, Prober(recipe, EvalSettings(**tests))
-    chosen = {key: value for key, value in run.chosen.items() if key not in TRACED_KEYS}
-    facts = [chosen, unit.plan.get("data"), recipe.pretrain_tokens, recipe.pretrain_grid, extension]
-    parts = _OF_EXTENSIONS if extension else _WITHOUT_DATA if missing_data(unit) else PARTS
-    key = [source_digest(recipe), facts, tests]
-    measured = {p: remembered([key, p], functools.partial(prober.measure, p)) for p in parts}
-    return {"tests": tests, "parts": measured}
+def _probe(
+    unit: Unit, recipe: Recipe, extension: str, begun: Probe, population: Population | None = None
+) -> Probe:
+    """Fills in the parts that `begun` lacks."""
+    train = dataclasses.replace(recipe.train, batch_size=begun["batch_size"])
+    recipe, tests = dataclasses.replace(recipe, train=train), EvalSettings(**begun["tests"])
+    own, shared = Prober(recipe, tests, population), Prober(plain(recipe), tests)
+    chosen = {k: v for k, v in unit.first_run.chosen.items() if k not in (*TRACED_KEYS, "encoding")}
+    facts = [source_digest(plain(recipe)), chosen, unit.plan.get("data"), begun["tests"]]
+    more = [source_digest(recipe), recipe.encoding.spec, repr(recipe.model.dims), train.batch_size]
+    parts = dict(begun["parts"])
+    for part in _OF_EXTENSIONS if extension else _WITHOUT_DATA if missing_data(unit) else PARTS:
+        prober, key = (shared, facts) if part in _OF_THE_TASK else (own, [facts, more])
+        parts[part] = parts.get(part) or remembered(
+            [part, key], functools.partial(prober.measure, part)
+        )
+    return begun | {"parts": parts}
+
+
+def _is_thin(unit: Unit) -> bool:
+    """In a migration a program's first unit vouches for the others, so it should have results."""
+    training = unit.training.read()
+    return not (unit.done.read() and training and not all(training["diverged_at"]))
 
 
 def _migrated(unit: Unit, recipe: Recipe, extension: str, adopted: dict[str, str]) -> str:

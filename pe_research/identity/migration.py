@@ -1,26 +1,25 @@
 """A unit of format 1 has no probe. Its stored scores and training curve stand in for one."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import numpy as np
 
-from pe_research.core import make_key
 from pe_research.training.devices import DeviceBudget, accelerators
 from pe_research.training.evaluation import Evaluator
 from pe_research.training.fitting import extended_weights
 from pe_research.training.population import Population
 from pe_research.training.recipe import InputSize, Recipe
 from pe_research.training.settings import EvalSettings
-from pe_research.workdir.checkpoints import in_tree
 from pe_research.workdir.members import first_state, members_of
 from pe_research.workdir.store import Unit
 
 _FEW_STEPS = 16  # Rounding has hardly grown by then.
 _MOST_STEPS = 200
+_MOST_FLOPS = 1e13  # Of a replay or of a score: some minutes of one core.
 
 
 def disagreement(unit: Unit, recipe: Recipe, extension: str) -> str:
@@ -40,9 +39,11 @@ def disagreement(unit: Unit, recipe: Recipe, extension: str) -> str:
         return "data or model"
     ends = training["curve"]["step"]
     ends = [end for end in ends if end <= _FEW_STEPS] or ends[:1]
-    if extension or ends[-1] > _MOST_STEPS:
+    run, parent = runs[member : member + 1], runs[member].parent
+    flops = 3 * recipe.forward_flops(recipe.trained[-1]) * recipe.train.batch_size * ends[-1]
+    lacks_start = parent and parent.copy not in unit.workdir.parent_copies()
+    if extension or lacks_start or ends[-1] > _MOST_STEPS or flops > _MOST_FLOPS:
         return ""
-    run = runs[member : member + 1]
     population = Population(recipe, members_of(run), (recipe.trained[-1],), budget)
     losses = population.train(first_state(population, run, unit.workdir), 0, ends[-1])[1].loss[0]
     means = [window.mean() for window in np.split(losses, ends[:-1])]
@@ -63,9 +64,8 @@ def _scores_again(
         stored, key=lambda s: (recipe.tokens(s[2]) <= longest, abs(recipe.tokens(s[2]) - longest))
     )
     trained, seed = unit.first_run.recipe(), list(unit.runs.values())[member].settings["seed"]
-    like = jax.eval_shape(lambda: jax.tree.map(lambda a: a[None], trained.model.init(make_key(0))))
     try:
-        weights = in_tree(saved.of_member(member), like, unit.folder)
+        weights = unit.weights_of(member, saved, trained)
     except ValueError:
         return False
     if extension:
@@ -81,10 +81,12 @@ def _scores_again(
 def _stored(
     unit: Unit, recipe: Recipe, extension: str
 ) -> Iterator[tuple[EvalSettings, Any, InputSize, list[float]]]:
-    """The final test losses whose settings are still known."""
+    """The final test losses whose settings are still known, and that are quick to repeat."""
     scores = unit.scores(recipe.train.steps)
     for settings in unit.scored_with():
         for eval_mode, sizes in recipe.tests(settings).items():
+            passes = functools.partial(recipe.forward_passes, eval_mode, settings=settings)
+            sizes = [n for n in sizes if passes(n) * recipe.forward_flops(n) <= _MOST_FLOPS]
             wanted = recipe.protocol(eval_mode, settings), extension or None, None
             for record in scores:
                 if (record["protocol"], record.get("canonical"), record.get("shift")) == wanted:

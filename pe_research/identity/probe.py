@@ -8,8 +8,8 @@ import functools
 import hashlib
 import math
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -23,23 +23,26 @@ from pe_research.core.caching import digest
 from pe_research.core.composition import compose, params_of, parts_of
 from pe_research.core.extension import Fitted
 from pe_research.models import Weights
-from pe_research.training.data import per_example, some
-from pe_research.training.devices import DeviceBudget, Placement
-from pe_research.training.evaluation import Evaluator, evaluation_model, score_batch
-from pe_research.training.recipe import Case, InputSize, Recipe
+from pe_research.training.data import batch_at, some
+from pe_research.training.devices import DeviceBudget
+from pe_research.training.evaluation import evaluation_model, score_batch
+from pe_research.training.feeds import Place
+from pe_research.training.population import Population
+from pe_research.training.recipe import Case, InputSize, Measure, Recipe
 from pe_research.training.settings import EvalSettings, Member
-from pe_research.training.step import State, initial_state, train_step
+from pe_research.training.step import State, initial_state
 from pe_research.training.step_options import StepOptions
 from pe_research.workdir.checkpoints import by_name
 
 Entries = dict[str, list[float] | str]
 
 # In the order of cause and effect, since a change in one moves all that follow.
-PARTS = ("declared version", "data", "model", "update", "scoring")
+PARTS = ("declared version", "data", "test data", "model", "update", "scoring")
 # A ReLU that rounding tips over moves a gradient by more than it moves any output.
 _TOLERANCES = {"update": 1e-3}
 _TOLERANCE = 1e-4
 _MOST_TOKENS = 2048
+_MOST_FLOPS, _MOST_FLOATS = 5e11, 1e9  # For one example of a training step.
 _FIRST_STEPS = 16
 _EXAMPLES = 2
 _ROWS = 8
@@ -48,12 +51,17 @@ _ROWS = 8
 def tests_for(recipe: Recipe, settings: EvalSettings) -> EvalSettings:
     """Where to probe: scores at the training size, and logits at the largest test size."""
     tested = sorted(recipe.tested(settings), key=recipe.tokens)
-    small = min([recipe.trained[-1], tested[-1]], key=recipe.tokens)
-    large = [small, *(size for size in tested if recipe.tokens(size) <= _MOST_TOKENS)][-1]
-    sizes: Any = {recipe.eval_keys[0]: (small, large)}
-    return dataclasses.replace(
-        settings, **sizes, examples=_EXAMPLES, splits=("test",), extensions=(), shifts=None, every=0
-    )
+    large = [tested[0], *(size for size in tested if recipe.tokens(size) <= _MOST_TOKENS)][-1]
+    sizes: Any = {recipe.eval_keys[0]: (min([recipe.trained[-1], large], key=recipe.tokens), large)}
+    fixed: Any = {"examples": _EXAMPLES, "splits": ("test",), "tokens": None}
+    return dataclasses.replace(settings, **sizes, **fixed, extensions=(), every=0)
+
+
+def plain(recipe: Recipe) -> Recipe:
+    """One layer with no encoding. It shows how a task is tested and scored, for all encodings."""
+    shallow = dataclasses.replace(recipe.model_settings, layers=1)
+    train = dataclasses.replace(recipe.train, only=())
+    return dataclasses.replace(recipe.without_encoding, model_settings=shallow, train=train)
 
 
 def agree(part: str, old: Entries, new: Entries) -> bool:
@@ -67,17 +75,25 @@ def agree(part: str, old: Entries, new: Entries) -> bool:
 
 
 class Prober:
-    """Has a method for each of `PARTS`. They share their weights and batches."""
+    """Has a method for each of `PARTS`. They share their parameters and batches.
 
-    def __init__(self, recipe: Recipe, tests: EvalSettings) -> None:
+    A `population` of this recipe on a CPU in float32 lends its programs, and so saves a compile.
+    """
+
+    def __init__(
+        self, recipe: Recipe, tests: EvalSettings, population: Population | None = None
+    ) -> None:
         exact = dataclasses.replace(recipe.model_settings, dtype="float32")
         self._recipe, self._tests = dataclasses.replace(recipe, model_settings=exact), tests
         self._sizes = sorted(recipe.tested(tests), key=recipe.tokens)
         # JAX_PLATFORMS may leave the CPU out.
         platforms = (jax.config.jax_platforms or "cpu").split(",")  # type: ignore[attr-defined]
         self._device = jax.local_devices(backend="cpu" if "cpu" in platforms else None)[0]
-        self._budget = DeviceBudget(math.inf, devices=[self._device], cores=1)
-        self._placement = Placement.of(1, 1, self._budget)
+        budget = DeviceBudget(math.inf, devices=[self._device], cores=1)
+        self._is_lent = population is not None
+        self._population = population or Population(
+            self._recipe, _member(0), (recipe.trained[-1],), budget
+        )
 
     def measure(self, part: str) -> Entries:
         with jax.default_device(self._device):
@@ -88,15 +104,16 @@ class Prober:
         return {part.name: str(part.version) for part in parts}
 
     def data(self) -> Entries:
-        """The first training batches and the last, and an example at the largest size."""
-        exact, rounded = hashlib.sha256(), []
-        for batch in (*self._batches, self._large_batch):
-            for array in _contents(batch, self._recipe.encoding.needs_tags):
-                if np.issubdtype(array.dtype, np.floating):
-                    rounded += [array.mean(), _rms(array), *array.ravel()[:2]]
-                else:
-                    exact.update(array.astype("<i4").tobytes())
-        return {"ids": exact.hexdigest()[:16], "values": _numbers(rounded)}
+        """The first training batches and the last."""
+        return _summary((batch_at(*each) for each in self._batches), self._recipe)
+
+    def test_data(self) -> Entries:
+        """A batch at the largest size in each mode, and at either end of any second axis."""
+        recipe, size = self._recipe, self._sizes[-1]
+        shifts = self._tests.shifts_of(recipe.task)
+        recipes = [recipe, *map(recipe.shifted, shifts[:1] + shifts[-1:])]
+        modes = recipe.eval_modes(size, self._tests)
+        return _summary((self._test_batch(r, size, m)[0] for r in recipes for m in modes), recipe)
 
     def model(self) -> Entries:
         """The initial parameters, and logits at the largest size with those and with others."""
@@ -109,7 +126,7 @@ class Prober:
             rows = jnp.linspace(0, slots - 1, min(slots, _ROWS)).round().astype(int)
             return jax.vmap(model.logits_by_slot(weights, example, ctx, slots))(rows)
 
-        example = some(self._large_batch, 0)
+        example = some(recipe.probe_batch(size), 0)
         return {
             "shapes": digest({name: array.shape for name, array in initial.items()}),
             "initial sizes": _numbers([_rms(initial[name]) for name in sorted(initial)]),
@@ -121,15 +138,17 @@ class Prober:
     def update(self) -> Entries:
         """One step from the same parameters, at several points of the schedule."""
         recipe, train, found = self._recipe, self._recipe.train, Entries()
-        options = StepOptions(remat=recipe.tokens(recipe.trained[-1]) > 512)
-        step = hasty_jit(functools.partial(train_step, recipe, recipe.trained[-1], options))
-        batches = sorted(self._batches, key=lambda batch: -int(batch.length))
+        size = recipe.trained[-1]
+        if recipe.forward_flops(size) > _MOST_FLOPS or recipe.training_floats(size) > _MOST_FLOATS:
+            return {} if plain(recipe) == recipe else Prober(plain(recipe), self._tests).update()
+        batches = sorted(self._batches, key=lambda each: -int(batch_at(*each).length))
         # The step, a batch by its rank in length, the clipping norm, and the optimizer's moments.
         # Those are not 0, or Adam would magnify the rounding in gradients that should cancel.
         cases = [
             (train.warmup_steps // 2, 0, 0.0, 1e-8),
-            (train.steps // 2, len(batches) // 2, 0.1, 1e-4),
-            (train.steps - 1, 0, 1.0, 1e-4),
+            (train.steps // 3, len(batches) // 2, 0.1, 1e-4),
+            (3 * train.steps // 4, 0, 1.0, 1e-4),
+            (train.steps - 1, 0, 0.0, 1e-4),
         ]
         before = by_name(self._weights)
         for number, (at, rank, clip, moment) in enumerate(cases):
@@ -138,38 +157,48 @@ class Prober:
                 self._state.optimizer,
             )
             state = self._state._replace(weights=self._weights, optimizer=moments)
-            batch = some(batches[rank], slice(_EXAMPLES))
-            state, metrics = jax.device_get(step(state, _member(clip), batch, np.int32(at)))
-            after = by_name(state.weights)
-            pairs = [(after[name] - before[name], before[name]) for name in sorted(before)]
+            (chunk, slot), stacked = batches[rank], jax.tree.map(lambda a: np.array([a]), state)
+            program, step = self._population.program().compiled, np.array([at, slot], np.int32)
+            state, metrics = jax.device_get(program(stacked, _member(clip), chunk, step))
             # A sum, since the optimizer's state may be laid out anew by an upgrade.
-            squares = [
-                np.sum(a**2) for a in jax.tree.leaves(state.optimizer) if a.dtype.kind == "f"
-            ]
-            found[f"loss {number}"] = _numbers([metrics.loss])
-            found[f"moments {number}"] = _numbers([np.sqrt(sum(squares))])
-            found[f"sizes {number}"] = _numbers([_rms(change) for change, _ in pairs])
-            found[f"directions {number}"] = _numbers([1 + _cosine(*pair) for pair in pairs])
+            moments = [a for a in jax.tree.leaves(state.optimizer) if a.dtype.kind == "f"]
+            found[f"loss {number}"] = _numbers(metrics[:, 0])
+            found[f"moments {number}"] = _numbers(np.sqrt(sum(np.sum(a**2) for a in moments)))
+            if number < len(cases) - 1:  # By the last step, a learning rate may be all rounding.
+                after = by_name(state.weights)
+                pairs = [(after[name] - before[name], before[name]) for name in sorted(before)]
+                found[f"sizes {number}"] = _numbers([_rms(change) for change, _ in pairs])
+                found[f"directions {number}"] = _numbers([1 + _cosine(*pair) for pair in pairs])
         return found
 
     def scoring(self) -> Entries:
-        """Every metric in every mode, on a few test examples."""
-        recipe, size, found = self._recipe, self._sizes[0], Entries()
-        one: Any = {recipe.eval_keys[0]: (size,)}
-        tests = dataclasses.replace(self._tests, **one, tokens=None)
-        score = hasty_jit(functools.partial(score_batch, recipe, tests, size, StepOptions()))
+        """The model's answers to a few test examples, and every metric in every mode."""
+        recipe, tests, size, found = self._recipe, self._tests, self._sizes[0], Entries()
+        model, slots = evaluation_model(recipe, tests, size, 1), recipe.answer_slots(size)
+        program = hasty_jit(functools.partial(score_batch, recipe, tests, size, StepOptions()))
 
         def measure(*batch_and_place: Any) -> np.ndarray:
-            return np.asarray(score(self._weights, *batch_and_place))[None]
+            return np.asarray(program(self._weights, *batch_and_place))[None]
+
+        @hasty_jit
+        def answered(weights: Weights, batch: Example) -> Example:
+            """With the model's own answer as the first example's true one."""
+            ctx = Context.of(some(batch, 0), model.dims, key=make_key(1), example_key=make_key(2))
+            answer = model.predict(weights, some(batch, 0), ctx, slots)[1][None]
+            tokens = jax.lax.dynamic_update_slice(batch.tokens, answer, (0, batch.answer_start))
+            return dataclasses.replace(batch, tokens=tokens)
+
+        def add(label: str, eval_mode: str, measure: Measure) -> None:
+            totals = self._totals(recipe, case := Case("test", size, eval_mode), measure)
+            for name, values in recipe.scores(case, tests, totals)[0].metrics.items():
+                found[f"{label} {name}"] = _numbers(values)
 
         for eval_mode in recipe.eval_modes(size, tests):
-            case = Case("test", size, eval_mode)
-            feed = Evaluator(recipe, tests, self._budget).feed(size, self._placement, eval_mode)
-            metrics = recipe.scores(case, tests, recipe.totals(case, tests, feed, measure))[
-                0
-            ].metrics
-            found |= {f"{eval_mode} {name}": _numbers(values) for name, values in metrics.items()}
-        return found
+            add(eval_mode, eval_mode, measure)
+        batch, place = self._test_batch(recipe, size, eval_mode)
+        batch = jax.device_get(answered(self._weights, batch))
+        add("own answer", eval_mode, lambda *_: measure(batch, place))
+        return found | {"answers": digest(batch.tokens.tolist())}
 
     def fit(self) -> Entries:
         """What each fitted extension makes of a stand-in for a model."""
@@ -180,9 +209,28 @@ class Prober:
             found |= {f"{part.name}.{n}": _numbers(np.ravel(a)[:64]) for n, a in fit.params.items()}
         return found
 
+    def _totals(self, recipe: Recipe, case: Case, measure: Measure) -> np.ndarray:
+        count, placement = recipe.scoring_batch(case.size, self._tests), self._population.placement
+        feed = recipe.scoring_feed(case.size, case.eval_mode, count, placement)
+        return recipe.totals(case, self._tests, feed, measure)
+
+    def _test_batch(self, recipe: Recipe, size: InputSize, eval_mode: str) -> tuple[Example, Place]:
+        """The first that a score is made of, however the modality comes by it."""
+
+        def stop(*batch_and_place: Any) -> NoReturn:
+            raise _Seen(*batch_and_place)
+
+        try:
+            self._totals(recipe, Case("test", size, eval_mode), stop)
+        except _Seen as seen:
+            return jax.device_get(seen.args)
+        raise RuntimeError(f"{recipe.task.spec} has no test examples.")
+
     @functools.cached_property
     def _state(self) -> State:
-        return jax.device_get(hasty_jit(functools.partial(initial_state, self._recipe))(_member(0)))
+        init = hasty_jit(functools.partial(initial_state, self._recipe))
+        member = jax.tree.map(lambda a: a[0], _member(0))
+        return jax.device_get((self._population.init if self._is_lent else init)(member))
 
     @functools.cached_property
     def _weights(self) -> Weights:
@@ -199,19 +247,20 @@ class Prober:
         return jax.device_get(weights | {"encoding": constrained})
 
     @functools.cached_property
-    def _batches(self) -> list[Example]:
-        feed, steps = self._recipe.training_feed(self._placement), self._recipe.train.steps
-        seeds, batches = np.zeros(1, np.int32), []
+    def _batches(self) -> list[tuple[Example, int]]:
+        """Each as a chunk, and its place in that."""
+        feed, batches = self._recipe.training_feed(self._population.placement), []
+        steps, at_once = self._recipe.train.steps, len(feed.shapes.tokens)
         for start, stop in [(0, min(_FIRST_STEPS, steps)), (steps - 1, steps)]:
-            for first in range(start, stop, len(feed.shapes.tokens)):
-                last = min(first + len(feed.shapes.tokens), stop)
-                chunk = jax.device_get(feed.make(seeds, first, last))
-                batches += [_batch_at(chunk, slot) for slot in range(last - first)]
+            for first in range(start, stop, at_once):
+                last = min(first + at_once, stop)
+                chunk = jax.device_get(feed.make(np.zeros(1, np.int32), first, last))
+                batches += [(chunk, slot) for slot in range(last - first)]
         return batches
 
-    @functools.cached_property
-    def _large_batch(self) -> Example:
-        return jax.device_get(self._recipe.probe_batch(self._sizes[-1]))
+
+class _Seen(Exception):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -237,13 +286,19 @@ class _StandIn:
 
 
 def _member(clip_norm: float) -> Member:
-    values: Any = [np.int32(0), *np.array([0.1, 0.1, clip_norm], np.float32)]
+    """A population of one."""
+    values: Any = [np.zeros(1, np.int32), *np.array([[0.1], [0.1], [clip_norm]], np.float32)]
     return Member(*values)
 
 
-def _batch_at(chunk: Example, slot: int) -> Example:
-    index = per_example(lambda a: a[slot, 0], lambda a: a[slot])
-    return jax.tree.map(jax.tree.map, index, chunk)
+def _summary(batches: Iterable[Example], recipe: Recipe) -> Entries:
+    exact, rounded = hashlib.sha256(), []
+    for array in (a for batch in batches for a in _contents(batch, recipe.encoding.needs_tags)):
+        if np.issubdtype(array.dtype, np.floating):
+            rounded += [array.mean(), _rms(array), *array.ravel()[:2]]
+        else:
+            exact.update(array.astype("<i4").tobytes())
+    return {"ids": exact.hexdigest()[:16], "values": _numbers(rounded)}
 
 
 def _contents(batch: Example, tags: tuple[str, ...]) -> Iterator[np.ndarray]:

@@ -48,7 +48,9 @@ def source_digest(recipe: Recipe) -> str:
     parts = [recipe, recipe.task, *compose(recipe.encoding).parts]
     # A plug-in's module is named after its contents.
     used = sorted({cls.__module__ for part in parts for cls in type(part).__mro__} & {*PLUGINS})
-    code = package_digest() + (f"+{digest([used, IMPORTED_BY_PLUGINS])}" if used else "")
+    code = package_digest() + (
+        f"+{digest([used, *map(IMPORTED_BY_PLUGINS.get, used)])}" if used else ""
+    )
     return "/".join(filter(None, [code, data_digest(recipe)]))
 
 

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import jax
 
-from pe_research.core import make_key
 from pe_research.core.caching import digest
-from pe_research.errors import CodeChanged, UsageError
+from pe_research.errors import UsageError
 from pe_research.identity import changes
 from pe_research.inspection.trained import TrainedModel
 from pe_research.models import Weights
@@ -16,7 +15,6 @@ from pe_research.runs.plugins import use_plugins
 from pe_research.training.fitting import extended_weights
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
-from pe_research.workdir.checkpoints import in_tree
 from pe_research.workdir.store import Unit, Workdir
 
 _MOST_LISTED = 20
@@ -45,11 +43,8 @@ def load_with_tests(
     unit = _unit_with(Workdir.open(workdir), run_id)
     run, request = unit.runs[run_id], unit.request
     use_plugins((), unit.workdir.read_plugins(unit.plugins()))
-    if stopping := [verdict for verdict in changes.verdicts([unit]) if verdict.stops]:
-        raise CodeChanged(
-            f"The code has changed since {run_id} was trained, in {changes.describe(stopping)}. Go "
-            "back to that code, or run its sweep with --keep-changed or --retrain-changed."
-        )
+    remedy = "Go back to that code, or run their sweep with --keep-changed or --retrain-changed."
+    changes.require_same_code(changes.verdicts([unit]), remedy)
     recipe, settings = run.recipe(), EvalSettings(**request["eval"])
     pretraining = unit.plan.get("legacy")
     if pretraining and pretraining["vocabulary"] != digest(recipe.vocabulary):
@@ -67,7 +62,7 @@ def load_with_tests(
         spec, member = canonical(extension), [*unit.runs].index(run_id)
         stored = unit.stored_fits(spec, random)
         if stored and any(
-            v.moved and v.extension == spec for v in changes.extension_verdicts([unit])
+            v.stops and v.extension == spec for v in changes.extension_verdicts([unit])
         ):
             stored = {}
         weights, _ = extended_weights(
@@ -106,5 +101,4 @@ def _weights(unit: Unit, run_id: str, recipe: Recipe) -> Weights:
         )
     if step := saved.diverged_at[member]:
         raise UsageError(f"{run_id} diverged at step {step}. Choose another run.")
-    like = jax.eval_shape(lambda: jax.tree.map(lambda a: a[None], recipe.model.init(make_key(0))))
-    return in_tree(saved.of_member(member), like, unit.folder)
+    return unit.weights_of(member, saved, recipe)

@@ -165,6 +165,8 @@ def following(tree: Any, values: Flat) -> Flat:
     before = flatten(tree)
     if not (present := [key for key in values if key in before and key in TYPES]):
         return {}
+    if isinstance(tree, ml_collections.FrozenConfigDict):  # Freezing resolves its references.
+        return {}
     changed = copy.deepcopy(tree)
     try:
         with changed.ignore_type():

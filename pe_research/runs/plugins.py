@@ -1,7 +1,10 @@
 """Encodings and tasks from files outside the package."""
 
+import ast
 import contextlib
+import functools
 import hashlib
+import importlib.util
 import sys
 import sysconfig
 import traceback
@@ -17,8 +20,8 @@ from pe_research.tasks import Task
 
 Plugins = Sequence[str | Path]
 
-# A digest of each file of the user's that a plug-in has imported, by its module.
-IMPORTED_BY_PLUGINS: dict[str, str] = {}
+# For each plug-in's module, a digest of each file of the user's that it imports.
+IMPORTED_BY_PLUGINS: dict[str, list[str]] = {}
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 
 
@@ -101,7 +104,7 @@ def _load(path: Path, source: bytes) -> str:
     if name in spec.SOURCES:
         return name
     module = sys.modules[name] = types.ModuleType(name)
-    module.__file__, before = str(path), set(sys.modules)
+    module.__file__ = str(path)
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
@@ -111,10 +114,37 @@ def _load(path: Path, source: bytes) -> str:
             f"The plug-in {path} adds nothing. It must define a subclass of Encoding or Task that "
             'sets name = "...".'
         )
-    for other in sys.modules.keys() - before:
-        file = Path(getattr(sys.modules[other], "__file__", None) or "")
-        is_own = other.startswith("pe_research") or any(map(file.is_relative_to, _INSTALLED))
-        if file.is_file() and not is_own:
-            IMPORTED_BY_PLUGINS[other] = hashlib.sha256(file.read_bytes()).hexdigest()
+    IMPORTED_BY_PLUGINS[name] = _imported_files(source, None, set())
     spec.SOURCES[name] = source
     return name
+
+
+def _imported_files(source: bytes, package: str | None, seen: set[str]) -> list[str]:
+    """However indirectly, but not within installed libraries."""
+    names, digests = [], []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+    for name in names:
+        if name not in seen and (found := _users_module(name)):
+            seen.add(name)
+            digests += [hashlib.sha256(found[0]).hexdigest(), *_imported_files(*found, seen)]
+    return digests
+
+
+@functools.cache  # Python keeps a module as it was first imported, so its first text counts.
+def _users_module(name: str) -> tuple[bytes, str | None] | None:
+    """Its source and its package."""
+    with contextlib.suppress(ImportError, ValueError, AttributeError):
+        # The top level first, since finding a submodule imports its package.
+        for each in (name.partition(".")[0], name):
+            found = importlib.util.find_spec(each)
+            path = Path((found and found.origin) or "")
+            if each == "pe_research" or any(map(path.is_relative_to, _INSTALLED)):
+                return None
+        if found and path.suffix == ".py":
+            return path.read_bytes(), found.parent
+    return None

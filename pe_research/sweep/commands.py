@@ -12,13 +12,13 @@ from pe_research.core.composition import compose
 from pe_research.core.options import convert
 from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
-from pe_research.identity.changes import retire_changed_extensions, verdicts
+from pe_research.identity.changes import require_same_code, retire_changed_extensions, verdicts
 from pe_research.runs.config import ConfigSource, shipped_configs
 from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.sweep.expansion import Sweep, expand
 from pe_research.sweep.launching import launch, unfinished
 from pe_research.sweep.notes import notes_on, notes_on_retired
-from pe_research.sweep.planning import OnChange, record_units, require_same_code
+from pe_research.sweep.planning import REMEDY, OnChange, record_units
 from pe_research.sweep.reporting import Results, final_report, results_of
 from pe_research.sweep.shares import require_rank, share
 from pe_research.sweep.vetting import vet
@@ -101,7 +101,7 @@ def _run(
         ):
             return dataclasses.replace(results_of(mine), reported=False)
         # Another sweep or another host may have trained some units meanwhile, with other code.
-        require_same_code(verdicts(store.units()))
+        require_same_code(verdicts(store.units()), REMEDY)
         return final_report(store, units)
 
     taken = f". Rank {rank} of {world_size} takes {len(mine):,}" if world_size > 1 else ""

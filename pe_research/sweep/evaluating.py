@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pe_research.core import Size
 from pe_research.core.options import convert
 from pe_research.core.resolution import Resolution
-from pe_research.errors import CodeChanged, UsageError
+from pe_research.errors import UsageError
 from pe_research.identity import changes
 from pe_research.identity.source import require_fresh_imports
 from pe_research.mirror import latest_settings
@@ -26,6 +26,10 @@ from pe_research.workdir.records import met
 from pe_research.workdir.store import Unit, Workdir, visit
 from pe_research.workers.handles import worker_limit
 from pe_research.workers.progress import describe
+
+_REMEDY = (
+    "Add --keep-changed to score them with the new code, or run their sweep with --retrain-changed."
+)
 
 
 class _Order(NamedTuple):
@@ -100,12 +104,8 @@ def _orders(
                 cohort.units.remove(unit)
                 skipped.append(unit)
         verdicts = changes.verdicts(cohort.units)
-        if not keep_changed and (stopping := [verdict for verdict in verdicts if verdict.stops]):
-            raise CodeChanged(
-                "The code has changed since runs in this workdir were trained, in "
-                f"{changes.describe(stopping)}. Add --keep-changed to score them with the new "
-                "code, or run their sweep with --retrain-changed."
-            )
+        if not keep_changed:
+            changes.require_same_code(verdicts, _REMEDY)
         if cohort.units:
             additions, runs = cohort.additions(asked), [unit.first_run for unit in cohort.units]
             settings = cohort.amended(additions)
@@ -159,8 +159,7 @@ def _record(store: Workdir, orders: list[_Order], plugins: Plugins, notes: list[
 
 
 def _ask(request: Any, unit: Unit) -> None:
-    done = unit.done.read()
-    added = met(request["adding"], unit.added.read() or {}, done["eval"] if done else {})
+    added = met(request["adding"], unit.added.read() or {}, *unit.met())
     unit.added.update(added | {"plugins": request["plugins"]})
     unit.ask(unit.request | request)
 

@@ -189,11 +189,20 @@ def _with_followers(axes: list[Axis], tree: Any, given: Flat) -> list[Axis]:
     for axis in axes:
         rows = zip(*axis.values(), strict=True) if axis.keys() & base.keys() else ()
         points = [base | following(tree, given | dict(zip(axis, row, strict=True))) for row in rows]
-        keys = [key for key in RUN_KEYS if key in base and key not in swept and key not in given]
+        keys = [
+            key
+            for key in base
+            if key.startswith((*RUN_KEYS, "eval.")) and key not in (*swept, *given)
+        ]
         followers = {
             k: [p[k] for p in points] for k in keys if any(p[k] != base[k] for p in points)
         }
         for key in followers:
+            if key not in RUN_KEYS:
+                raise UsageError(
+                    f"{key} is derived from {min(axis)}, which is swept, but is the same for every "
+                    "run of a sweep. Give it a value of its own."
+                )
             if leaders.setdefault(key, min(axis)) != min(axis):
                 raise UsageError(
                     f"{key} is derived from both {leaders[key]} and {min(axis)}, which are swept "

@@ -7,7 +7,7 @@ import math
 from typing import Literal
 
 from pe_research.core.caching import digest
-from pe_research.errors import CodeChanged, UsageError
+from pe_research.errors import UsageError
 from pe_research.identity import changes
 from pe_research.identity.changes import Verdict
 from pe_research.identity.source import require_fresh_imports, source_digest
@@ -23,6 +23,9 @@ from pe_research.workdir.store import Unit, Workdir, visit
 OnChange = Literal["refuse", "keep", "retrain"]
 Labels = dict[str, dict[str, str]]  # As in `Plan`, by program.
 
+REMEDY = (
+    "Add --keep-changed to go on with them as they are, or --retrain-changed to train them again."
+)
 _SPECS = ("task", "encoding")
 
 
@@ -76,7 +79,7 @@ def compatible_units(
     # Units outside this sweep count too: the report would set their runs beside the new ones.
     verdicts = changes.verdicts(units, stored_plugins=True)
     if changed_code == "refuse":
-        require_same_code(verdicts)
+        changes.require_same_code(verdicts, REMEDY)
     going_on = [v.unit for v in verdicts if not (v.moved and changed_code == "retrain")]
     begun = {run_id for unit in going_on for run_id in unit.runs}
     if faults := [
@@ -84,15 +87,6 @@ def compatible_units(
     ]:
         raise UsageError(faults[0])
     return units, verdicts
-
-
-def require_same_code(verdicts: list[Verdict]) -> None:
-    if stopping := [verdict for verdict in verdicts if verdict.stops]:
-        raise CodeChanged(
-            f"The code has changed since {sum(len(v.unit.runs) for v in stopping):,} runs in this "
-            f"workdir began, in {changes.describe(stopping)}. Add --keep-changed to go on with "
-            "them as they are, or --retrain-changed to train them again."
-        )
 
 
 def group(runs: list[Run], largest: int) -> list[list[Run]]:

@@ -51,17 +51,17 @@ class Population:
     ) -> None:
         self._recipe, self._members, self._buckets = recipe, members, buckets
         self.budget = budget
-        self._init = jax.jit(functools.partial(initial_state, recipe))
+        self.init = jax.jit(functools.partial(initial_state, recipe))
         self._programs: dict[InputSize, Program] = {}
 
     def initial_state(self) -> State:
         # One member at a time, so that the size of the population cannot change a bit.
-        states = [self._init(Member(*values)) for values in zip(*self._members, strict=True)]
+        states = [self.init(Member(*values)) for values in zip(*self._members, strict=True)]
         return jax.tree.map(lambda *arrays: np.stack(arrays), *states)
 
     @functools.cached_property
     def shapes(self) -> State:
-        one = self._init.eval_shape(Member(*(values[0] for values in self._members)))
+        one = self.init.eval_shape(Member(*(values[0] for values in self._members)))
         count = len(self._members.seed)
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, *a.shape), a.dtype), one)
 

@@ -36,10 +36,6 @@ class Stored(NamedTuple):
     def diverged_at(self) -> list[int]:
         return json.loads(self.records["training.json"])["diverged_at"]
 
-    def of_member(self, member: int) -> dict[str, Any]:
-        """Stacked, as a population of one."""
-        return {name: array[member : member + 1] for name, array in self.arrays.items()}
-
 
 def by_name(tree: Any) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)

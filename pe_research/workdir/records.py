@@ -148,6 +148,7 @@ class Probe(TypedDict):
     """Some of what a run's code computes."""
 
     tests: Settings  # Where it looks.
+    batch_size: int  # Of its training steps.
     parts: dict[str, dict[str, list[float] | str]]  # Numbers, or a digest, by part and name.
 
 

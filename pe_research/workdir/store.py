@@ -7,12 +7,17 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from pe_research.core import make_key
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
+from pe_research.models import Weights
 from pe_research.runs.run import Run
+from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
 from pe_research.workdir import records
-from pe_research.workdir.checkpoints import Checkpoints, Stored, read_checkpoint
+from pe_research.workdir.checkpoints import Checkpoints, Stored, in_tree, read_checkpoint
 from pe_research.workdir.folder import Folder, Result
 from pe_research.workdir.lease import Lease, is_live
 from pe_research.workdir.records import File, Plan, Request, Scores, Settings
@@ -117,6 +122,14 @@ class Unit:
     def final_weights(self) -> Stored | None:
         return read_checkpoint(self.workdir.folder, self.weights_file)
 
+    def weights_of(self, member: int, saved: Stored, recipe: Recipe) -> Weights:
+        """Stacked, as a population of one. Raises `ValueError` if they do not fit the model."""
+        one = jax.eval_shape(
+            lambda: jax.tree.map(lambda a: a[None], recipe.model.init(make_key(0)))
+        )
+        own = {name: array[member : member + 1] for name, array in saved.arrays.items()}
+        return in_tree(own, one, self.folder)
+
     def score_file(self, step: int, label: str, is_extended: bool = False) -> File[Scores]:
         return File(self.folder, f"scores/{step}-{label}{_EXTENDED if is_extended else '.json'}")
 
@@ -150,6 +163,11 @@ class Unit:
     def result_sizes(self) -> dict[str, int]:
         sizes = self.folder.sizes().items()
         return {name: size for name, size in sizes if name.startswith(("scores/", "training."))}
+
+    def met(self) -> list[Settings]:
+        """The `eval` settings that have been met, the latest last, even if results were lost."""
+        done = self.done.read()
+        return [*done.get("earlier", ()), done["eval"]] if done else []
 
     def scored_with(self, thorough: bool = False) -> list[EvalSettings]:
         """The settings that have been met, if those results are whole. `thorough` reads them."""

@@ -59,7 +59,7 @@ class Job:
         if unit.first_run.data != unit.plan.get("data", ""):
             raise RuntimeError("The task's data here is not the data that these runs began with.")
         self._begin("compiling")
-        stamp(unit, self.recipe)
+        stamp(unit, self.recipe, population=self.population)
         is_whole = bool(unit.scored_with(thorough=True))
         if saved := unit.weights.latest(self.population.shapes.weights):
             self._return_to(saved)
@@ -67,23 +67,30 @@ class Job:
             return self.scorer.mark_done()
         elif self.request.get("never_train"):
             raise RuntimeError("The final weights are damaged or missing.")
-        elif done := unit.done.read():
+        elif met := unit.met():
             # Trained again elsewhere, the model would not be quite the one that was scored.
-            self._write(
-                unit.owed, [*(unit.owed.read() or ()), *done.get("earlier", ()), done["eval"]]
-            )
+            self._write(unit.owed, [*(unit.owed.read() or ()), *met])
             unit.retire()
-            stamp(unit, self.recipe)
+            stamp(unit, self.recipe, population=self.population)
         weights = saved.arrays if saved else self._train()
         self.lease.confirm()
         unit.checkpoints.folder.clear()
-        for owed in unit.owed.read() or ():
-            scorer = self._scorer(EvalSettings(**with_known_extensions(owed)))
-            scorer.score(weights, steps)
-            scorer.finish(weights)
-        unit.owed.remove()
         self.scorer.score(weights, steps)
+        self._score_owed(weights)
         self.scorer.finish(weights)
+
+    def _score_owed(self, weights: Weights) -> None:
+        """Gives a model that was trained again the scores that it had. A failure is not retried."""
+        try:
+            for owed in self.unit.owed.read() or ():
+                scorer = self._scorer(EvalSettings(**with_known_extensions(owed)))
+                scorer.score(weights, self.recipe.train.steps)
+                scorer.finish(weights)
+        except Exception:
+            self._begin("scoring")  # It raises again if the job was only told to stop.
+            self.unit.owed.remove()
+            raise
+        self.unit.owed.remove()
 
     def _scorer(self, settings: EvalSettings) -> Scorer:
         return Scorer(self.unit, settings, self.budget, self._begin, self._write)

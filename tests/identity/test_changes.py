@@ -14,7 +14,9 @@ import pe_research
 from pe_research.errors import UsageError
 from pe_research.identity import source
 from pe_research.identity.probe import Prober
+from pe_research.models.answering import Decoder
 from pe_research.sweep import evaluate, load, run_sweep, status
+from pe_research.training.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 CONFIG = {
@@ -107,6 +109,41 @@ def test_a_changed_part_stops_every_use_of_old_runs(workdir, monkeypatch, part):
     assert files(workdir) == before
 
 
+def test_a_change_of_decoding_or_of_a_metric_is_noticed(tmp_path, monkeypatch):
+    changes = {"task": "copy", "model.kind": "decoder"}
+    run_sweep(CONFIG, tmp_path, changes, workers=1)
+    measure = Recipe.measure
+
+    def teacher_forced(self, *arguments):
+        logits = self.logits(*arguments)
+        return logits, logits.argmax(-1)
+
+    def never_exact(*arguments):
+        return measure(*arguments).at[2].set(0)
+
+    for target in [(Decoder, "predict", teacher_forced), (Recipe, "measure", never_exact)]:
+        with monkeypatch.context() as patch, pytest.raises(UsageError, match="the scoring of copy"):
+            edit(patch)
+            patch.setattr(*target)
+            run_sweep(CONFIG, tmp_path, changes)
+
+
+def test_extended_scores_are_kept_with_their_runs(workdir, monkeypatch):
+    before = evaluate(workdir, "ntk", workers=1).curves
+    edit(monkeypatch, "model")
+    for choice in ("keep", "refuse"):
+        assert run_sweep(CONFIG, workdir, changed_code=choice).curves.equals(before)
+
+
+def test_a_stored_plug_in_that_no_longer_loads_stops_no_other_sweep(
+    originals, tmp_path, monkeypatch
+):
+    workdir = shutil.copytree(originals / "plugged", tmp_path / "out")
+    next(workdir.glob("plugins/*/*")).write_text("import absent_module")
+    edit(monkeypatch)
+    assert not run_sweep(CONFIG, workdir, workers=1).failed
+
+
 def test_the_user_keeps_or_retrains_changed_runs(workdir, trained, monkeypatch):
     before = (workdir / "curves.csv").read_bytes()
     with monkeypatch.context() as patch:
@@ -133,6 +170,7 @@ def test_the_user_keeps_or_retrains_changed_runs(workdir, trained, monkeypatch):
         ("apart", "far", None),
         ('-params["slope"] * apart', '-(apart * 3 * params["slope"]) / 3', None),
         ("prompt[:1]", "(prompt[:1] + 1) % 5", "data"),
+        ("prompt[:1]", "prompt[:1] * (n < 5)", "test data"),
         ("* apart", "* jnp.minimum(apart, 8)", "model"),  # Only beyond the training length.
         ("jnp.zeros(", "0.1 + jnp.zeros(", "model"),
         ('-params["slope"]', '-jax.lax.stop_gradient(params["slope"])', "update"),

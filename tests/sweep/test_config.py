@@ -2,6 +2,7 @@
 
 import json
 
+import ml_collections
 import numpy as np
 import pytest
 from corpora import prose
@@ -332,3 +333,13 @@ def test_a_value_derived_from_two_axes_is_refused(tmp_path):
     overrides = {"sweep.train.steps": [1000, 3000], "sweep.train.batch_size": [10, 20]}
     with pytest.raises(UsageError, match=r"warmup_steps is derived from both.*sweep\.together"):
         expand(tmp_path / "config.py", overrides)
+
+
+def test_an_eval_setting_cannot_follow_a_sweep_and_a_frozen_config_takes_overrides():
+    config = ml_collections.ConfigDict({"train": {"steps": 20}, "eval": {}})
+    config.eval.every = config.train.get_ref("steps") // 2
+    assert expand(config, {"train.steps": 50}).evaluation.every == 25
+    with pytest.raises(UsageError, match=r"eval\.every is derived from train\.steps"):
+        expand(config, {"sweep.train.steps": [100, 1000]})
+    (run,) = expand(ml_collections.FrozenConfigDict(config), {"train.steps": 50}).runs
+    assert run.settings["train.steps"] == 50

@@ -56,6 +56,16 @@ def test_an_old_workdir_reports_loads_resumes_and_scores(case, copied, trained):
     assert len(evaluate("workdir", workers=1).curves) == len(found)
 
 
+@pytest.mark.slow
+def test_an_old_workdir_goes_on_in_a_copy_without_any_weights(copied, trained):
+    copied("1/tuned")
+    before = report("workdir").curves
+    for path in Path().rglob("*.zip"):
+        path.unlink()
+    results = run_sweep("workdir/config.json", "workdir", {"sweep.seed": [0]}, workers=1)
+    assert results.curves.equals(before) and not results.failed and not trained
+
+
 @pytest.mark.parametrize(
     ("case", "part", "named"),
     [
