@@ -56,27 +56,34 @@ def no_trials(monkeypatch):
     monkeypatch.setattr(ablation, "_unchanged", lambda *_: pytest.fail("A model was run."))
 
 
+@pytest.fixture
+def few_draws(monkeypatch):
+    """For effects that depend on the sizes alone, which every example shows alike."""
+    few = {mode: min(count, 8) for mode, count in ablation._MOST_EXAMPLES.items()}
+    monkeypatch.setattr(ablation, "_MOST_EXAMPLES", few)
+
+
 def test_a_part_that_a_later_one_cancels_is_refused():
     require("rope+unit_norm+query_scale")
     with pytest.raises(UsageError, match=r"^query_scale has no effect.*unit_norm.*Reorder"):
         require("rope+query_scale+unit_norm", **ONE_LENGTH)
 
 
-def test_a_window_must_hide_a_key_at_some_tested_length():
+def test_a_window_must_hide_a_key_at_some_tested_length(few_draws):
     # The longest example has 18 tokens, and the longest in training 12.
     require("sliding_window(window=17)")
     with pytest.raises(UsageError, match=r"^sliding_window\(window=18\) has no effect.*length 9"):
         require("sliding_window(window=18)")
 
 
-def test_an_option_that_the_sizes_leave_idle_is_refused():
+def test_an_option_that_the_sizes_leave_idle_is_refused(few_draws):
     # A decoder has a bucket for each distance below 16.
     with pytest.raises(UsageError, match=r"t5's option max_distance has no effect.*default, 128"):
         require("t5(max_distance=20)", model__kind="decoder", **ONE_LENGTH)
     require("t5(max_distance=20)", model__kind="decoder")
 
 
-def test_an_option_for_other_grids_needs_one():
+def test_an_option_for_other_grids_needs_one(few_draws):
     require("learned_2d(resize='bilinear')", VIT, eval__resolutions=[8, 12])
     with pytest.raises(UsageError, match="learned_2d's option resize has no effect"):
         require("learned_2d(resize='bilinear')", VIT, eval__resolutions=[8])
