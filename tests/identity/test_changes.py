@@ -109,6 +109,7 @@ def test_a_changed_part_stops_every_use_of_old_runs(workdir, monkeypatch, part):
     assert files(workdir) == before
 
 
+@pytest.mark.slow
 def test_a_change_of_decoding_or_of_a_metric_is_noticed(tmp_path, monkeypatch):
     changes = {"task": "copy", "model.kind": "decoder"}
     run_sweep(CONFIG, tmp_path, changes, workers=1)
@@ -128,6 +129,7 @@ def test_a_change_of_decoding_or_of_a_metric_is_noticed(tmp_path, monkeypatch):
             run_sweep(CONFIG, tmp_path, changes)
 
 
+@pytest.mark.slow
 def test_extended_scores_are_kept_with_their_runs(workdir, monkeypatch):
     before = evaluate(workdir, "ntk", workers=1).curves
     edit(monkeypatch, "model")
@@ -135,6 +137,7 @@ def test_extended_scores_are_kept_with_their_runs(workdir, monkeypatch):
         assert run_sweep(CONFIG, workdir, changed_code=choice).curves.equals(before)
 
 
+@pytest.mark.slow
 def test_a_stored_plug_in_that_no_longer_loads_stops_no_other_sweep(
     originals, tmp_path, monkeypatch
 ):
@@ -144,6 +147,7 @@ def test_a_stored_plug_in_that_no_longer_loads_stops_no_other_sweep(
     assert not run_sweep(CONFIG, workdir, workers=1).failed
 
 
+@pytest.mark.slow
 def test_the_user_keeps_or_retrains_changed_runs(workdir, trained, monkeypatch):
     before = (workdir / "curves.csv").read_bytes()
     with monkeypatch.context() as patch:
@@ -190,6 +194,7 @@ def test_an_edited_plug_in_is_judged_by_its_numbers(originals, tmp_path, trained
     assert not trained
 
 
+@pytest.mark.slow
 def test_an_edit_to_data_that_a_task_does_not_declare_is_noticed(tmp_path):
     table, rows = tmp_path / "labels.txt", np.arange(5000) % 5
     answer = f"jnp.asarray(np.loadtxt({str(table)!r}, int))[prompt[:1]]"

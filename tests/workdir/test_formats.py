@@ -52,8 +52,15 @@ def test_an_old_workdir_reports_loads_resumes_and_scores(case, copied, trained):
     assert not run_sweep("workdir/config.json", "workdir", more, plugins=plugins, workers=1).failed
     assert trained[-1][1:] == (6, 10) and not Path("workdir/retired").exists()
     found = pd.read_csv("workdir/curves.csv")[expected.columns]
+    count = len(found)
+    if case == "1/plugin":  # Its answers vary in length, so its old loss is not today's.
+        per_token = found[found.metric == "loss"]
+        assert set(per_token[per_token.seed == 0].x) == {5}
+        found = (
+            found.drop(per_token.index).replace("loss_per_example", "loss").reset_index(drop=True)
+        )
     pd.testing.assert_frame_equal(found, expected, rtol=1e-6, atol=1e-5)
-    assert len(evaluate("workdir", workers=1).curves) == len(found)
+    assert len(evaluate("workdir", workers=1).curves) == count
 
 
 @pytest.mark.slow
