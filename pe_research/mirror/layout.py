@@ -7,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from pe_research import analysis
 from pe_research.analysis.frames import same_proportions, sizes_of
 from pe_research.analysis.protocols import windows_of
+from pe_research.analysis.scores import tabulate
+from pe_research.analysis.study import SCORES, Study
 from pe_research.core.caching import digest
 from pe_research.mirror import names
 from pe_research.runs.config import Flat, nest
@@ -160,8 +161,8 @@ def _scores(
     for label, seeds in runs.groupby(runs.run_id.map(labels)):
         yield f"seeds/{label}", len(seeds)
         yield f"diverged_seeds/{label}", int(seeds.diverged_at.count())
-        scores = analysis.scores(seeds, curves[curves.run_id.isin(seeds.run_id)])
-        for row in scores[scores.scored > 0].to_dict("records"):
-            for score in ("in_distribution", "extrapolation"):
-                name = f"{names.section(score, row['protocol'])}/{label}"
-                yield name + names.scoring(row["protocol"], row["extension"]), row[f"{score}_mean"]
+    groups = Study(runs, curves).groups
+    for group, row in zip(groups, tabulate(runs, groups).sort_index().itertuples(), strict=True):
+        label = labels[group.runs.index[0]] + names.scoring(group.protocol, group.extension)
+        for score in SCORES if row.scored else ():
+            yield f"{names.section(score, group.protocol)}/{label}", getattr(row, f"{score}_mean")

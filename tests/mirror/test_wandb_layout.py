@@ -188,6 +188,17 @@ def test_an_extension_that_failed_keeps_no_score_back(unit):
     assert len(points(snapshot(unit), ACCURACY)) == 2
 
 
+def test_a_diverged_seed_on_text_counts_as_the_worst_at_any_learning_rate(unit, workdir):
+    unit.plan_file.write(unit.plan_file.read() | {"metric": "bits_per_byte"})
+    unit = Unit(Workdir.open(workdir), unit.id)
+    (record,) = unit.scores()
+    for row in record["rows"]:
+        row["metrics"] = {"bits_per_byte": [2.0, 0.0, 0.0, 5.0, 3.0, 3.0, 3.0]}
+    unit.score_file(400, "0").write(record)
+    finish(unit)
+    assert snapshot(unit).summary["extrapolation/lr=1e-3,examples=16"] == (2 + 5 + 5) / 3
+
+
 def test_protocols_and_positions_of_text_share_no_chart(unit, workdir):
     unit.plan_file.write(unit.plan_file.read() | {"metric": "bits_per_byte"})
     unit = Unit(Workdir.open(workdir), unit.id)
