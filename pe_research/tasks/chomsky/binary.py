@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from pe_research.core.random import derive
 from pe_research.tasks.chomsky.tokens import (
+    carried,
     close_with_end,
     fill_tail,
     shift,
@@ -31,15 +32,6 @@ def nonzero_bits(
     first_one = zero_tosses.astype(jnp.int32) % jnp.maximum(length, 1)
     index, bits = jnp.arange(capacity), uniform_tokens(derive(key, "bits"), 2, capacity)
     return jnp.where(index > first_one, bits, index == first_one)
-
-
-def add(a: Int[Array, "W"], b: Int[Array, "W"]) -> Int[Array, "W"]:
-    """The low W bits of a + b. All are little-endian."""
-
-    def add_column(carry: Array, column: Array) -> tuple[Array, Array]:
-        return (carry + column) >> 1, (carry + column) & 1
-
-    return jax.lax.scan(add_column, jnp.int32(0), a + b)[1]
 
 
 def multiply(a: Int[Array, "W"], b: Int[Array, "W"]) -> Int[Array, "W"]:
@@ -135,7 +127,8 @@ class BinaryAddition(TwoNumberTask):
         return n + 1
 
     def solve(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
-        total = add(*operands(jnp.pad(prompt, (0, 1)), n))
+        a, b = operands(jnp.pad(prompt, (0, 1)), n)
+        total, _ = carried(a + b, radix=2)
         return close_with_end(total, written_length(total))
 
 

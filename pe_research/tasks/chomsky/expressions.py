@@ -141,7 +141,6 @@ class SolveEquation(Task):
     example = "( x + 2 ) = 1 -> 4"
     input_vocab = 11
     output_vocab = MODULUS
-    chance = 0.2
 
     def sample(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Int[Array, "capacity"]:
         index, length = jnp.arange(capacity), jnp.maximum(n - 2, 1)

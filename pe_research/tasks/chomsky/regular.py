@@ -23,9 +23,6 @@ class EvenPairs(UniformStringTask):
     name = "even_pairs"
     family = "regular"
     example = "0 1 1 0 1 -> 1"
-    input_vocab = 2
-    output_vocab = 2
-    chance = 0.5
 
     def solve(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
         # An even number of changes leads back to the first bit.
@@ -39,9 +36,6 @@ class ParityCheck(UniformStringTask):
     name = "parity_check"
     family = "regular"
     example = "1 0 1 1 -> 1"
-    input_vocab = 2
-    output_vocab = 2
-    chance = 0.5
 
     def solve(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
         return one_token(jnp.sum(fill_tail(prompt, n, 0)) % 2)
@@ -59,7 +53,6 @@ class CycleNavigation(UniformStringTask):
     example = "2 2 1 0 2 -> 2"
     input_vocab = 3
     output_vocab = 5
-    chance = 0.2
 
     def solve(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
         return one_token(jnp.sum(fill_tail(prompt - STAY, n, 0)) % self.output_vocab)
@@ -78,7 +71,6 @@ class ModularArithmetic(Task):
     example = "1 + 2 * 4 -> 4"
     input_vocab = 9  # As in the study, which never uses the last id.
     output_vocab = MODULUS
-    chance = 0.2
 
     def prompt_length(self, n: Length) -> Length:
         return n - 1 + n % 2

@@ -16,22 +16,21 @@ HIDDEN, FILLER = 2, 3
 class UniformStringTask(Task):
     """A task whose prompt is n independent tokens, uniform on its input vocabulary."""
 
+    input_vocab = 2
+    output_vocab = 2
+
     def sample(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Int[Array, "capacity"]:
         return uniform_tokens(key, self.input_vocab, capacity)
 
 
 @dataclasses.dataclass(frozen=True)
-class BitStringTask(UniformStringTask):
-    input_vocab = 2
-    output_vocab = 2
-    chance = 0.5
-
+class RearrangingTask(UniformStringTask):
     def answer_length(self, n: Length) -> Length:
         return n
 
 
 @dataclasses.dataclass(frozen=True)
-class ReverseString(BitStringTask):
+class ReverseString(RearrangingTask):
     """Write a string of bits backwards."""
 
     name = "reverse_string"
@@ -43,7 +42,7 @@ class ReverseString(BitStringTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class DuplicateString(BitStringTask):
+class DuplicateString(RearrangingTask):
     """Write a string of bits twice."""
 
     name = "duplicate_string"
@@ -58,7 +57,7 @@ class DuplicateString(BitStringTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class OddsFirst(BitStringTask):
+class OddsFirst(RearrangingTask):
     """Write the bits at odd indices, counting from zero, and then the others."""
 
     name = "odds_first"
@@ -71,7 +70,7 @@ class OddsFirst(BitStringTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class BucketSort(UniformStringTask):
+class BucketSort(RearrangingTask):
     """Sort a string of digits from 0 to 4."""
 
     name = "bucket_sort"
@@ -79,10 +78,6 @@ class BucketSort(UniformStringTask):
     example = "3 1 4 1 -> 1 1 3 4"
     input_vocab = 5
     output_vocab = 5
-    chance = 0.2
-
-    def answer_length(self, n: Length) -> Length:
-        return n
 
     def solve(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
         largest = self.input_vocab - 1
@@ -106,7 +101,6 @@ class MissingDuplicateString(Task):
     example = "0 1 1 0 ? 1 -> 1"
     input_vocab = 4
     output_vocab = 2
-    chance = 0.5
 
     def sample(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Int[Array, "capacity"]:
         index, half = jnp.arange(capacity), n // 2

@@ -18,7 +18,7 @@ def uniform_between(key: PRNGKeyArray, low: int, high: Int[Array, ""]) -> Int[Ar
     return jax.random.randint(key, (), low, high + 1, jnp.int32)
 
 
-def fill_tail(tokens: Int[Array, "T"], length: Int[Array, ""], fill: int) -> Int[Array, "T"]:
+def fill_tail(tokens: Int[Array, "T"], length: ArrayLike, fill: ArrayLike) -> Int[Array, "T"]:
     """`tokens` with all but the first `length` replaced by `fill`."""
     return jnp.where(jnp.arange(len(tokens)) < length, tokens, fill)
 
@@ -27,6 +27,16 @@ def shift(tokens: Int[Array, "T"], offset: int | Int[Array, ""]) -> Int[Array, "
     """`tokens` moved to higher indices, or to lower ones if `offset` is negative. Zeros enter."""
     source = jnp.arange(len(tokens)) - offset
     return jnp.where((source >= 0) & (source < len(tokens)), jnp.roll(tokens, offset), 0)
+
+
+def carried(columns: Int[Array, "W"], radix: int) -> tuple[Int[Array, "W"], Int[Array, "W"]]:
+    """The little-endian digits that column sums give, and the carry out of each column."""
+
+    def carry_over(carry: Array, column: Array) -> tuple[Array, tuple[Array, Array]]:
+        carry, digit = jnp.divmod(carry + column, radix)
+        return carry, (digit, carry)
+
+    return jax.lax.scan(carry_over, jnp.int32(0), columns)[1]
 
 
 def one_token(value: ArrayLike) -> Int[Array, "1"]:

@@ -1,17 +1,44 @@
 """What the decoder tasks share: a table of symbols, shifts, and the format with index hints."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
 from pe_research.core.options import Natural
 from pe_research.core.random import derive
 from pe_research.errors import UsageError
 from pe_research.tasks.chomsky.tokens import uniform_between
-from pe_research.tasks.decoder.layout import rows
+from pe_research.tasks.decoder.layout import Symbols, letters, rows
 from pe_research.tasks.task import Length, Problem, Task
+
+
+class Posed(NamedTuple):
+    """A problem before any hints are added. A flag may be one value for the whole answer."""
+
+    prompt: Int[Array, "prompt"]
+    answer: Int[Array, "R"]
+    asked: Bool[Array, "R"] | bool = True  # The other tokens are given to the model.
+    trained: Bool[Array, "R"] | bool = True  # Of those that are asked.
+    scored: Bool[Array, "R"] | bool = True  # Of those that are trained.
+    # For index hints, if positions do not just run on through prompt and answer.
+    prompt_positions: Int[Array, "prompt"] | None = None
+    answer_positions: Int[Array, "R"] | None = None
+
+    def problem(self) -> Problem:
+        asked = jnp.broadcast_to(self.asked, self.answer.shape)
+        trained = asked & self.trained
+        return Problem(self.prompt, self.answer, trained & self.scored, trained, given=~asked)
+
+
+class Slots(NamedTuple):
+    """The arguments of `Task.tags`, as they would be without hints."""
+
+    prompt: Int[Array, "prompt"]
+    n: Int[Array, ""]
+    indices: Int[Array, "T"]
+    answer_start: Int[Array, ""]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,30 +69,16 @@ class SymbolTask(Task):
     def answer_size(self, n: Length) -> Length:
         return n * 0 + 1
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         """A random problem, with `answer_size(capacity)` slots for its answer."""
         raise NotImplementedError
 
-    def plain_tags(
-        self,
-        prompt: Int[Array, "prompt"],
-        n: Int[Array, ""],
-        index: Int[Array, "T"],
-        answer_start: Int[Array, ""],
-    ) -> dict[str, Int[Array, "T"]]:
+    def plain_tags(self, slots: Slots) -> dict[str, Int[Array, "T"]]:
         return {}
 
     def position_count(self, n: Length) -> Length:
         """One more than the highest position."""
         return self.prompt_size(n) + self.answer_size(n)
-
-    def prompt_positions(self, n: Int[Array, ""], index: Int[Array, "P"]) -> Int[Array, "P"]:
-        return index
-
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
-        return self.prompt_size(n) + index
 
     # The task contract, with hints.
 
@@ -101,13 +114,17 @@ class SymbolTask(Task):
             )
 
     def problem(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
-        plain = self.pose(key, n, capacity)
+        posed = self.pose(key, n, capacity)
+        plain = posed.problem()
         if not self.hints:
             return plain
         spare = self.hints - self.position_count(n)
         first = len(self.symbols) + uniform_between(derive(key, "first hint"), 0, spare)
-        in_prompt = self.prompt_positions(n, jnp.arange(len(plain.prompt)))
-        in_answer = self.answer_positions(plain.prompt, n, jnp.arange(len(plain.answer)))
+        in_prompt, in_answer = posed.prompt_positions, posed.answer_positions
+        if in_prompt is None:
+            in_prompt = jnp.arange(len(plain.prompt))
+        if in_answer is None:
+            in_answer = self.prompt_size(n) + jnp.arange(len(plain.answer))
         return Problem(
             prompt=rows(first + in_prompt, plain.prompt).ravel(),
             answer=rows(first + in_answer, plain.answer).ravel(),
@@ -130,7 +147,7 @@ class SymbolTask(Task):
             later = jnp.where(index < answer_start, size, later)
             index = jnp.where(index < 2 * size, index // 2, later)
             prompt, answer_start = prompt[1::2], answer_start - size
-        tags = self.plain_tags(prompt, n, index, answer_start)
+        tags = self.plain_tags(Slots(prompt, n, index, answer_start))
         return {name: tags[name] for name in self.tag_names}
 
     def shifted(self, value: float) -> Task:
@@ -138,3 +155,21 @@ class SymbolTask(Task):
             raise UsageError(f"The task {self.name} has nothing to shift but its length.")
         change: dict[str, Any] = {self.shift_option: value}
         return dataclasses.replace(self, **change)
+
+
+@dataclasses.dataclass(frozen=True)
+class LetterTask(SymbolTask):
+    """A task on `alphabet` letters, which are equally likely."""
+
+    alphabet: Symbols = 8
+
+    metric = "exact_match"
+    marks: ClassVar[tuple[str, ...]]  # Its other symbols, whose ids follow those of the letters.
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        return (*letters(self.alphabet), *self.marks)
+
+    @property
+    def chance(self) -> float:
+        return 1 / self.alphabet

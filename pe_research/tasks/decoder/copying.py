@@ -7,32 +7,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.errors import UsageError
-from pe_research.tasks.chomsky.tokens import uniform_tokens
-from pe_research.tasks.decoder.base import SymbolTask
-from pe_research.tasks.decoder.layout import Symbols, asking, letters
-from pe_research.tasks.task import Length, Problem
+from pe_research.tasks.chomsky.tokens import fill_tail, uniform_tokens
+from pe_research.tasks.decoder.base import LetterTask, Posed
+from pe_research.tasks.decoder.layout import Symbols
+from pe_research.tasks.task import Length
 
 
 @dataclasses.dataclass(frozen=True)
-class RewritingTask(SymbolTask):
+class RewritingTask(LetterTask):
     """A task whose answer is n letters of the prompt, once or twice over, and then `.`."""
 
     alphabet: Symbols = 50
 
     family = "primitive"
+    marks = (".",)
 
-    @property
-    def symbols(self) -> tuple[str, ...]:
-        return (*letters(self.alphabet), ".")
-
-    @property
-    def chance(self) -> float:
-        return 1 / self.alphabet
-
-    def rewritten(self, prompt: Int[Array, "capacity"], n: Int[Array, ""]) -> Int[Array, "R"]:
-        """The letters at `answer_positions`, and `.` for the position n."""
-        source = self.answer_positions(prompt, n, jnp.arange(self.answer_size(len(prompt))))
-        return jnp.where(source == n, self.alphabet, prompt[source])
+    def rewritten(
+        self, prompt: Int[Array, "capacity"], n: Int[Array, ""], source: Int[Array, "R"]
+    ) -> Posed:
+        """The answer is the letters at `source`, and then `.`, which has the position n."""
+        source = fill_tail(source, self.answer_size(n) - 1, n)
+        answer = jnp.where(source == n, self.alphabet, prompt[source])
+        return Posed(prompt, answer, answer_positions=source)
 
     def position_count(self, n: Length) -> Length:
         return n + 1
@@ -52,7 +48,6 @@ class Copy(RewritingTask):
     doubled: bool = False
 
     name = "copy"
-    metric = "exact_match"
     example = "c a b -> c a b ."
 
     def __post_init__(self) -> None:
@@ -63,17 +58,13 @@ class Copy(RewritingTask):
     def answer_size(self, n: Length) -> Length:
         return (2 * n if self.doubled else n) + 1
 
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
-        return jnp.where(index < self.answer_size(n) - 1, index % n, n)
-
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         prompt = uniform_tokens(key, self.alphabet, capacity)
         if self.form != "random":
             prompt = jnp.full_like(prompt, prompt[0])
         written = (prompt + 1) % self.alphabet if self.form == "replaced" else prompt
-        return asking(prompt, self.rewritten(written, n))
+        source = jnp.arange(self.answer_size(capacity)) % n
+        return self.rewritten(written, n, source)._replace(prompt=prompt)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,18 +78,12 @@ class Reverse(RewritingTask):
     form: Literal["random", "restored"] = "random"
 
     name = "reverse"
-    metric = "exact_match"
     example = "c a b -> b a c ."
 
     def answer_size(self, n: Length) -> Length:
         return (2 * n if self.form == "restored" else n) + 1
 
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
-        source = jnp.where(index < n, n - 1 - index, index - n)
-        return jnp.where(index < self.answer_size(n) - 1, source, n)
-
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         prompt = uniform_tokens(key, self.alphabet, capacity)
-        return asking(prompt, self.rewritten(prompt, n))
+        index = jnp.arange(self.answer_size(capacity))
+        return self.rewritten(prompt, n, jnp.where(index < n, n - 1 - index, index - n))

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.core.random import derive
-from pe_research.tasks.chomsky.tokens import fill_tail, uniform_between, uniform_tokens
-from pe_research.tasks.decoder.base import SymbolTask
-from pe_research.tasks.decoder.layout import DIGITS, asking, backwards, joined
-from pe_research.tasks.task import Length, Problem
+from pe_research.tasks.chomsky.tokens import carried, fill_tail, uniform_between, uniform_tokens
+from pe_research.tasks.decoder.base import Posed, Slots, SymbolTask
+from pe_research.tasks.decoder.layout import DIGITS, backwards, joined
+from pe_research.tasks.task import Length
 
 RADIX = 10
 OPERATOR, DOLLAR = 10, 11
@@ -22,22 +22,12 @@ def number(key: PRNGKeyArray, count: int | Int[Array, ""], size: int) -> Int[Arr
     digits = uniform_tokens(derive(key, "digits"), RADIX, size)
     leading = jax.random.randint(derive(key, "leading"), (), 1, RADIX)
     digits = jnp.where((jnp.arange(size) == count - 1) & (count > 1), leading, digits)
-    return fill_tail(digits, jnp.asarray(count), 0)
+    return fill_tail(digits, count, 0)
 
 
 def number_up_to(key: PRNGKeyArray, n: Int[Array, ""], size: int) -> Int[Array, "size"]:
     """A `number` whose count of digits is uniform on 1..n."""
     return number(key, uniform_between(derive(key, "count"), 1, n), size)
-
-
-def carried(columns: Int[Array, "W"]) -> tuple[Int[Array, "W"], Int[Array, "W"]]:
-    """The little-endian digits that column sums give, and the carry out of each column."""
-
-    def carry_over(carry: Array, column: Array) -> tuple[Array, tuple[Array, Array]]:
-        carry, digit = jnp.divmod(carry + column, RADIX)
-        return carry, (digit, carry)
-
-    return jax.lax.scan(carry_over, jnp.int32(0), columns)[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +45,8 @@ class DecimalTask(SymbolTask):
     reverse_output: bool = True
 
     family = "arithmetic"
+    metric = "exact_match"
+    chance = 0.1
     extra_digits: ClassVar[int]  # How many more than n the result has.
 
     @property
@@ -78,16 +70,19 @@ class DecimalTask(SymbolTask):
 
     def write(
         self, a_digits: Int[Array, "capacity"], b_digits: Int[Array, "_"], n: Int[Array, ""]
-    ) -> Problem:
+    ) -> Posed:
         """The problem, before any hints, for operands given as little-endian digits."""
         b_size, c_size = self.second_size(n), n + self.extra_digits
         a, b = fill_tail(jnp.asarray(a_digits), n, 0), fill_tail(jnp.asarray(b_digits), b_size, 0)
-        c, _ = carried(self.columns(jnp.pad(a, (0, self.extra_digits)), b))
+        c, _ = carried(self.columns(jnp.pad(a, (0, self.extra_digits)), b), RADIX)
         if not self.reverse_input:
             a, b = backwards(a, n), backwards(b, b_size)
         if not self.reverse_output:
             c = backwards(c, c_size)
-        return asking(joined(DOLLAR, (a, n), OPERATOR, (b, b_size)), joined((c, c_size), DOLLAR))
+        prompt, answer = joined(DOLLAR, (a, n), OPERATOR, (b, b_size)), joined((c, c_size), DOLLAR)
+        in_prompt = self.prompt_positions(n, jnp.arange(len(prompt)))
+        in_answer = self.answer_positions(n, jnp.arange(len(answer)))
+        return Posed(prompt, answer, prompt_positions=in_prompt, answer_positions=in_answer)
 
     def position_count(self, n: Length) -> Length:
         return n + self.extra_digits + 2
@@ -100,21 +95,14 @@ class DecimalTask(SymbolTask):
         power = written if self.reverse_input else size - 1 - written
         return jnp.where(index == 0, 0, jnp.where(index == n + 1, 1, 2 + power))
 
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
+    def answer_positions(self, n: Int[Array, ""], index: Int[Array, "R"]) -> Int[Array, "R"]:
         size = n + self.extra_digits
         return jnp.where(index < size, 2 + (index if self.reverse_output else size - 1 - index), 0)
 
-    def plain_tags(
-        self,
-        prompt: Int[Array, "prompt"],
-        n: Int[Array, ""],
-        index: Int[Array, "T"],
-        answer_start: Int[Array, ""],
-    ) -> dict[str, Int[Array, "T"]]:
+    def plain_tags(self, slots: Slots) -> dict[str, Int[Array, "T"]]:
+        _, n, index, answer_start = slots
         # The separator is at index -1 of the answer, where the same count gives its position.
-        later = self.answer_positions(prompt, n, index - answer_start)
+        later = self.answer_positions(n, index - answer_start)
         positions = jnp.where(index < self.prompt_size(n), self.prompt_positions(n, index), later)
         return {"significance": positions - 1, "radix": jnp.full_like(index, RADIX)}
 
@@ -128,16 +116,14 @@ class DecimalAddition(DecimalTask):
     """
 
     name = "decimal_addition"
-    metric = "exact_match"
     example = "$ 7 9 8 + 1 7 0 -> 8 6 9 0 $"
     symbols = (*DIGITS, "+", "$")
-    chance = 0.1
     extra_digits = 1
 
     def columns(self, a: Int[Array, "W"], b: Int[Array, "_"]) -> Int[Array, "W"]:
         return a + jnp.pad(b, (0, len(a) - len(b)))
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         lead = uniform_between(derive(key, "counts"), 1, 2 * n - 1) - n  # The first's extra digits.
         a = number(derive(key, "first"), n + jnp.minimum(lead, 0), capacity)
         b = number(derive(key, "second"), n - jnp.maximum(lead, 0), capacity)
@@ -152,10 +138,8 @@ class DecimalMultiplication(DecimalTask):
     """
 
     name = "decimal_multiplication"
-    metric = "exact_match"
     example = "$ 7 9 8 * 2 1 -> 4 6 7 0 1 $"
     symbols = (*DIGITS, "*", "$")
-    chance = 0.1
     extra_digits = 2
 
     def second_size(self, n: Length) -> Length:
@@ -164,6 +148,6 @@ class DecimalMultiplication(DecimalTask):
     def columns(self, a: Int[Array, "W"], b: Int[Array, "_"]) -> Int[Array, "W"]:
         return a * (b[0] + RADIX * b[1])
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         a = number(derive(key, "first"), n, capacity)
         return self.write(a, number(derive(key, "second"), 2, 2), n)

@@ -10,9 +10,9 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from pe_research.core.options import NonNegative, Rate, Within
 from pe_research.core.random import derive
 from pe_research.tasks.chomsky.tokens import one_token, uniform_tokens
-from pe_research.tasks.decoder.base import SymbolTask
-from pe_research.tasks.decoder.layout import Symbols, asking, joined, kept, letters, rows, shuffled
-from pe_research.tasks.task import Length, Problem
+from pe_research.tasks.decoder.base import LetterTask, Posed, SymbolTask
+from pe_research.tasks.decoder.layout import Symbols, joined, kept, letters, rows, shuffled
+from pe_research.tasks.task import Length
 
 WRITE, READ, IGNORE = 2, 3, 4
 LARGEST, RESET_WEIGHT, INCREMENT_WEIGHT = 10, 1, 7
@@ -48,7 +48,7 @@ class FlipFlop(SymbolTask):
     def answer_size(self, n: Length) -> Length:
         return 2 * (n - 1 + (n == 1))
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         index = jnp.arange(max(capacity, 2))
         is_ignored = jax.random.bernoulli(derive(key, "ignored"), self.ignore, index.shape)
         active = WRITE + uniform_tokens(derive(key, "instructions"), 2, len(index))
@@ -57,11 +57,11 @@ class FlipFlop(SymbolTask):
         bits = uniform_tokens(derive(key, "bits"), 2, len(index))
         last_write = jax.lax.cummax(jnp.where(instructions == WRITE, index, 0))
         tokens = rows(instructions, jnp.where(instructions == READ, bits[last_write], bits)).ravel()
-        return asking(tokens[:2], tokens[2:], asked=tokens[1:-1] == READ)
+        return Posed(tokens[:2], tokens[2:], asked=tokens[1:-1] == READ)
 
 
 @dataclasses.dataclass(frozen=True)
-class SelectiveCopy(SymbolTask):
+class SelectiveCopy(LetterTask):
     """Copy n letters, leaving out the blanks that are scattered among them.
 
     There are `blanks` blanks for each letter, rounded down in all, and the density shift sets
@@ -73,18 +73,10 @@ class SelectiveCopy(SymbolTask):
     alphabet: Symbols = 16
 
     name = "selective_copy"
-    metric = "exact_match"
     family = "state tracking"
     example = "_ c a _ _ b -> c a b"
     shift_axis, shift_option, shifts = "density", "blanks", (0.5, 1.0, 2.0)
-
-    @property
-    def symbols(self) -> tuple[str, ...]:
-        return (*letters(self.alphabet), "_")
-
-    @property
-    def chance(self) -> float:
-        return 1 / self.alphabet
+    marks = ("_",)
 
     def prompt_size(self, n: Length) -> Length:
         whole, hundredths = divmod(round(100 * self.blanks), 100)
@@ -93,21 +85,16 @@ class SelectiveCopy(SymbolTask):
     def answer_size(self, n: Length) -> Length:
         return n
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         size = self.prompt_size(capacity)
         is_letter = shuffled(derive(key, "places"), self.prompt_size(n), size) < n
         tokens = uniform_tokens(derive(key, "letters"), self.alphabet, size)
-        return asking(
-            jnp.where(is_letter, tokens, self.alphabet), kept(tokens, is_letter, capacity)
-        )
+        prompt = jnp.where(is_letter, tokens, self.alphabet)
+        source = kept(jnp.arange(size), is_letter, capacity)
+        return Posed(prompt, kept(tokens, is_letter, capacity), answer_positions=source)
 
     def position_count(self, n: Length) -> Length:
         return self.prompt_size(n)
-
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
-        return kept(jnp.arange(len(prompt)), prompt != self.alphabet, len(index))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +133,7 @@ class Counting(SymbolTask):
     def prompt_size(self, n: Length) -> Length:
         return 2 * n + 2
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         count = self.variables
 
         def run(values: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -168,4 +155,4 @@ class Counting(SymbolTask):
         values, program = jax.lax.scan(run, unset, (jnp.arange(capacity), noise))
         asked = jax.random.categorical(derive(key, "asked"), jnp.where(values >= 0, 0.0, -jnp.inf))
         prompt = joined((program.ravel(), 2 * n), PRINT, FIRST_VARIABLE + asked)
-        return asking(prompt, one_token(values[asked]))
+        return Posed(prompt, one_token(values[asked]))

@@ -11,15 +11,16 @@ from pe_research.core.options import Within
 from pe_research.core.random import derive
 from pe_research.errors import UsageError
 from pe_research.tasks.chomsky.tokens import uniform_between, uniform_tokens
-from pe_research.tasks.decoder.base import SymbolTask
-from pe_research.tasks.decoder.layout import asking, letters, rows
-from pe_research.tasks.task import Length, Problem
+from pe_research.tasks.decoder.base import Posed, Slots, SymbolTask
+from pe_research.tasks.decoder.layout import letters, rows
+from pe_research.tasks.task import Length
 
 COLOURS, WORDS, CAPTIONS = 8, 8, 2
+QUESTIONS = ("left", "above", "before", "caption")
 MARK = COLOURS
 FIRST_WORD = MARK + 1
 FIRST_QUESTION = FIRST_WORD + WORDS
-NOTHING = FIRST_QUESTION + 4
+NOTHING = FIRST_QUESTION + len(QUESTIONS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +38,7 @@ class FrameLookup(SymbolTask):
     name = "frame_lookup"
     family = "mixed"
     example = "c 1 2 3 4 5 6 7 0 1 f 5 2 7 3 * 0 4 4 1 -> (left) 3 (above) 2 (before - caption) f"
-    symbols = (
-        *map(str, range(COLOURS)),
-        "*",
-        *letters(WORDS),
-        "left",
-        "above",
-        "before",
-        "caption",
-        "-",
-    )
+    symbols = (*map(str, range(COLOURS)), "*", *letters(WORDS), *QUESTIONS, "-")
     chance = 1 / COLOURS  # For each question: there are as many words as colours.
     tag_names = ("frame", "row", "column", "frames", "rows", "columns")
     shift_axis, shift_option, shifts = "side", "side", (3, 4, 6)
@@ -61,7 +53,7 @@ class FrameLookup(SymbolTask):
     def answer_size(self, n: Length) -> Length:
         return n * 0 + 8
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         side, area = self.side, self.side**2
         cells = uniform_tokens(derive(key, "cells"), COLOURS, capacity * area)
         words = FIRST_WORD + uniform_tokens(derive(key, "words"), WORDS, CAPTIONS)
@@ -80,15 +72,10 @@ class FrameLookup(SymbolTask):
         caption = jnp.where(frame < cut, words[0], words[1])
         answers = jnp.stack([left, above, jnp.where(has_earlier, earlier, NOTHING), caption])
         asked = rows(False, jnp.ones(4, bool).at[2].set(has_earlier)).ravel() == 1
-        return asking(prompt, rows(FIRST_QUESTION + jnp.arange(4), answers).ravel(), asked)
+        return Posed(prompt, rows(FIRST_QUESTION + jnp.arange(4), answers).ravel(), asked)
 
-    def plain_tags(
-        self,
-        prompt: Int[Array, "prompt"],
-        n: Int[Array, ""],
-        index: Int[Array, "T"],
-        answer_start: Int[Array, ""],
-    ) -> dict[str, Int[Array, "T"]]:
+    def plain_tags(self, slots: Slots) -> dict[str, Int[Array, "T"]]:
+        prompt, n, index, _ = slots
         side, area = self.side, self.side**2
         is_cell = (index < self.prompt_size(n)) & (prompt.take(index, mode="clip") <= MARK)
         opened = jax.lax.cummax(jnp.where(is_cell, -1, index))

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from pe_research.core.options import Within
-from pe_research.tasks.task import Problem
 
 DIGITS = tuple(string.digits)
 # A number of symbols. Each one takes a row of the embedding table.
@@ -53,11 +52,3 @@ def shuffled(key: PRNGKeyArray, length: int | Int[Array, ""], size: int) -> Int[
     """0..length-1 in a random order that does not depend on `size`, then the rest in order."""
     ranks = jax.random.bits(key, (size,), jnp.uint32) >> 1
     return jnp.argsort(jnp.where(jnp.arange(size) < length, ranks, jnp.uint32(2**31)))
-
-
-def asking(
-    prompt: Int[Array, "prompt"], answer: Int[Array, "R"], asked: Bool[Array, "R"] | None = None
-) -> Problem:
-    """A problem whose `asked` tokens, all by default, are trained and scored. Others are given."""
-    asked = jnp.ones(answer.shape, bool) if asked is None else asked
-    return Problem(prompt, answer, scored=asked, trained=asked, given=~asked)

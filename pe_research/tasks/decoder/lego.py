@@ -1,6 +1,7 @@
 """LEGO (Zhang et al. 2022), as posed by Kazemnejad et al. (2023), arXiv:2305.19466."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -30,14 +31,11 @@ class Lego(ScratchpadTask):
     name = "lego"
     example = "c = - +1 ; a = + c ; b = - a ; a -> -1"
     chance = 0.5
+    widths: ClassVar = {"input": 3, "computation": 2, "output": 1, "variables": 2, "remaining": 3}
 
     @property
     def symbols(self) -> tuple[str, ...]:
         return ("+", "-", "+1", "-1", "=", ";", *letters(self.names))
-
-    @property
-    def widths(self) -> dict[str, int]:
-        return {"input": 3, "computation": 2, "output": 1, "variables": 2, "remaining": 3}
 
     def check(self, longest: int) -> None:
         super().check(longest)
@@ -58,7 +56,6 @@ class Lego(ScratchpadTask):
             "computation": rows(signs, shift(values, 1).at[0].set(PLUS_ONE)),
             "output": rows(values),
             "variables": rows(names, values),
-            "remaining": rows(names, signs, sources),
         }
         clauses = rows(names, EQUALS, signs, sources, END_OF_CLAUSE).ravel()
         return Working(joined((clauses, 5 * n), names[asked]), one_token(values[asked]), parts)

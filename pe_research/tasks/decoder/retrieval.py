@@ -9,17 +9,9 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from pe_research.core.options import Count, Within
 from pe_research.core.random import derive
 from pe_research.tasks.chomsky.tokens import one_token, uniform_between, uniform_tokens
-from pe_research.tasks.decoder.base import SymbolTask
-from pe_research.tasks.decoder.layout import (
-    DIGITS,
-    Symbols,
-    asking,
-    joined,
-    letters,
-    rows,
-    shuffled,
-)
-from pe_research.tasks.task import Length, Problem
+from pe_research.tasks.decoder.base import Posed, Slots, SymbolTask
+from pe_research.tasks.decoder.layout import DIGITS, Symbols, joined, letters, rows, shuffled
+from pe_research.tasks.task import Length
 
 KEY, QUESTION, FIRST_FILLER, PASSAGE = 10, 11, 12, 5
 
@@ -63,19 +55,15 @@ class Passkey(RetrievalTask):
     def answer_size(self, n: Length) -> Length:
         return n * 0 + self.digits
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         secret, at = uniform_tokens(derive(key, "digits"), 10, self.digits), self.position(key, n)
         before, after = (FIRST_FILLER + (k + jnp.arange(capacity)) % PASSAGE for k in (0, at))
         prompt = joined((before, at), KEY, (secret, self.digits), (after, n - at), QUESTION)
-        return asking(prompt[: self.prompt_size(capacity)], secret)
+        source = at + 1 + jnp.arange(self.digits)
+        return Posed(prompt[: self.prompt_size(capacity)], secret, answer_positions=source)
 
     def position_count(self, n: Length) -> Length:
         return self.prompt_size(n)
-
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
-        return jnp.argmax(prompt == KEY) + 1 + index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +106,7 @@ class KeyValue(RetrievalTask):
     def prompt_size(self, n: Length) -> Length:
         return 3 * self.pair_count(n) + 1
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         n, capacity = self.pair_count(n), self.pair_count(capacity)
         keys = jnp.resize(shuffled(derive(key, "keys"), self.names, self.names), (capacity,))
         position = self.position(key, n - 1)
@@ -130,15 +118,9 @@ class KeyValue(RetrievalTask):
             in_order = jnp.zeros_like(keys).at[rank].set(keys)
             values, answer = in_order[(rank + 1) % n], in_order[(rank[position] + self.hops) % n]
         pairs = rows(keys, values, self.names).ravel()
-        return asking(joined((pairs, 3 * n), keys[position]), one_token(answer))
+        return Posed(joined((pairs, 3 * n), keys[position]), one_token(answer))
 
-    def plain_tags(
-        self,
-        prompt: Int[Array, "prompt"],
-        n: Int[Array, ""],
-        index: Int[Array, "T"],
-        answer_start: Int[Array, ""],
-    ) -> dict[str, Int[Array, "T"]]:
-        end = 3 * self.pair_count(n)
+    def plain_tags(self, slots: Slots) -> dict[str, Int[Array, "T"]]:
+        prompt, index, end = slots.prompt, slots.indices, 3 * self.pair_count(slots.n)
         is_asked = (index < end) & (prompt.take(index // 3 * 3, mode="clip") == prompt[end])
         return {"item": jnp.where(index < end, index // 3, -1), "relevance": is_asked.astype(int)}

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.errors import UsageError
-from pe_research.tasks.decoder.base import SymbolTask
-from pe_research.tasks.decoder.layout import asking, joined, kept
-from pe_research.tasks.task import Length, Problem
+from pe_research.tasks.decoder.base import Posed, SymbolTask
+from pe_research.tasks.decoder.layout import joined, kept
+from pe_research.tasks.task import Length
 
 Part = Literal["input", "computation", "output", "variables", "remaining"]
 PARTS: tuple[Part, ...] = get_args(Part)
@@ -20,7 +20,7 @@ class Working(NamedTuple):
 
     prompt: Int[Array, "prompt"]
     result: Int[Array, "R"]
-    # A row for each step. Under "remaining", a row for each item.
+    # A row for each step. Under "remaining", a row for each item, if not that of "input".
     parts: dict[str, Int[Array, "capacity _"]]
     used_at: Int[Array, "capacity"] | None = None  # Each item's step, if they are out of order.
 
@@ -73,19 +73,20 @@ class ScratchpadTask(SymbolTask):
     def answer_size(self, n: Length) -> Length:
         return self.steps_size(n) + self.result_size(n)
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         prompt, result, parts, used_at = self.work(key, n, capacity)
         if not self.scratchpad:
-            return asking(prompt, result)
+            return Posed(prompt, result)
         step = jnp.arange(capacity)
         blocks = [(parts[part], jnp.array(True)) for part in self.scratchpad if part != "remaining"]
         if "remaining" in self.scratchpad:
             is_left = (step < n) & ((step if used_at is None else used_at) > step[:, None])
-            items = jnp.tile(parts["remaining"].ravel(), (capacity, 1))
+            listed = parts["remaining" if "remaining" in parts else "input"]
+            items = jnp.tile(listed.ravel(), (capacity, 1))
             blocks.append((items, jnp.repeat(is_left, self.widths["remaining"], axis=1)))
         blocks.append((jnp.full((capacity, 1), self.symbols.index(";")), jnp.array(True)))
         tokens = jnp.hstack([block for block, _ in blocks])
         shown = jnp.hstack([jnp.broadcast_to(mask, block.shape) for block, mask in blocks])
         steps = kept(tokens.ravel(), shown.ravel(), self.steps_size(capacity))
         answer = joined((steps, self.steps_size(n)), (result, self.result_size(n)))
-        return asking(prompt, answer)._replace(scored=jnp.arange(len(answer)) >= self.steps_size(n))
+        return Posed(prompt, answer, scored=jnp.arange(len(answer)) >= self.steps_size(n))

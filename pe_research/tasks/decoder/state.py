@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core.random import derive
 from pe_research.tasks.chomsky.tokens import one_token, uniform_tokens
-from pe_research.tasks.decoder.base import SymbolTask
-from pe_research.tasks.decoder.layout import Symbols, asking, letters, rows
-from pe_research.tasks.task import Length, Problem
+from pe_research.tasks.decoder.base import Posed, SymbolTask
+from pe_research.tasks.decoder.layout import Symbols, letters, rows
+from pe_research.tasks.task import Length
 
 CYCLES = ("123", "124", "125", "132", "142", "152")
 # After this many steps a walk on the group is uniform, to the precision of float32.
@@ -54,7 +54,7 @@ class A5(SymbolTask):
     symbols = (*CYCLES, "no", "yes")
     chance = 0.5
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         is_identity = jax.random.bernoulli(derive(key, "label")) & (n > 1)
 
         def extend(element: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -68,7 +68,7 @@ class A5(SymbolTask):
         to_come = jnp.clip(n - 1 - jnp.arange(capacity), 0, MIXED)
         noise = jax.random.gumbel(derive(key, "word"), (capacity, len(CYCLES)))
         _, word = jax.lax.scan(extend, jnp.int32(0), (to_come, noise))
-        return asking(word, one_token(len(CYCLES) + is_identity))
+        return Posed(word, one_token(len(CYCLES) + is_identity))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,7 +102,7 @@ class NBack(SymbolTask):
     def answer_size(self, n: Length) -> Length:
         return 3 * n
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         def recall(history: Array, query: tuple[Array, Array]) -> tuple[Array, Array]:
             name, value = query
             past = history[:, name]  # Oldest first.
@@ -117,4 +117,4 @@ class NBack(SymbolTask):
         _, recalled = jax.lax.scan(recall, history, (names, fresh))
         prompt = rows(self.values + rounds.ravel(), first.ravel()).ravel()
         answer = rows(self.values + names, recalled, fresh).ravel()
-        return asking(prompt, answer, asked=jnp.arange(len(answer)) % 3 == 1)
+        return Posed(prompt, answer, asked=jnp.arange(len(answer)) % 3 == 1)

@@ -10,15 +10,15 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from pe_research.core.options import Size, Within
 from pe_research.core.random import derive
 from pe_research.tasks.chomsky.tokens import uniform_tokens
-from pe_research.tasks.decoder.base import SymbolTask
-from pe_research.tasks.decoder.layout import DIGITS, Symbols, asking, letters
-from pe_research.tasks.task import Length, Problem
+from pe_research.tasks.decoder.base import LetterTask, Posed, Slots, SymbolTask
+from pe_research.tasks.decoder.layout import DIGITS, Symbols
+from pe_research.tasks.task import Length
 
 FILLER = 10  # The closing token is the next id.
 
 
 @dataclasses.dataclass(frozen=True)
-class PackedReverse(SymbolTask):
+class PackedReverse(LetterTask):
     """Reverse each of several strings that are packed into one sequence.
 
     The prompt is an anchor token. Each document is n given letters, a given `>`, and the letters
@@ -26,21 +26,12 @@ class PackedReverse(SymbolTask):
     """
 
     documents: Symbols = 3
-    alphabet: Symbols = 8
 
     name = "packed_reverse"
-    metric = "exact_match"
     family = "structured"
     example = "^ -> (a b >) b a (c a >) a c (d e >) e d"
     tag_names = ("document",)
-
-    @property
-    def symbols(self) -> tuple[str, ...]:
-        return (*letters(self.alphabet), ">", "^")
-
-    @property
-    def chance(self) -> float:
-        return 1 / self.alphabet
+    marks = (">", "^")
 
     def prompt_size(self, n: Length) -> Length:
         return n * 0 + 1
@@ -48,29 +39,20 @@ class PackedReverse(SymbolTask):
     def answer_size(self, n: Length) -> Length:
         return self.documents * (2 * n + 1)
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         strings = uniform_tokens(key, self.alphabet, self.documents * capacity)
         document, slot = jnp.divmod(jnp.arange(self.answer_size(capacity)), 2 * n + 1)
-        tokens = strings.take(document * n + n - jnp.abs(slot - n), mode="clip")
-        answer = jnp.where(slot == n, self.alphabet, tokens)
-        return asking(jnp.array([self.alphabet + 1]), answer, asked=slot > n)
+        source = n - jnp.abs(slot - n)
+        tokens = strings.take(document * n + source, mode="clip")
+        anchor, answer = jnp.array([self.alphabet + 1]), jnp.where(slot == n, self.alphabet, tokens)
+        return Posed(anchor, answer, asked=slot > n, answer_positions=1 + source)
 
     def position_count(self, n: Length) -> Length:
         return n + 2
 
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
-        return 1 + n - jnp.abs(index % (2 * n + 1) - n)
-
-    def plain_tags(
-        self,
-        prompt: Int[Array, "prompt"],
-        n: Int[Array, ""],
-        index: Int[Array, "T"],
-        answer_start: Int[Array, ""],
-    ) -> dict[str, Int[Array, "T"]]:
-        return {"document": jnp.clip(1 + (index - answer_start) // (2 * n + 1), 0, self.documents)}
+    def plain_tags(self, slots: Slots) -> dict[str, Int[Array, "T"]]:
+        document = 1 + (slots.indices - slots.answer_start) // (2 * slots.n + 1)
+        return {"document": jnp.clip(document, 0, self.documents)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,14 +83,11 @@ class RequestedLength(SymbolTask):
     def answer_size(self, n: Length) -> Length:
         return n + 1
 
-    def powers(self) -> Int[Array, "digits"]:
-        return jnp.array([10**k for k in reversed(range(self.digits))])
-
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         index = jnp.arange(capacity + 1)
-        answer, is_real = FILLER + (index >= n).astype(jnp.int32), index <= n
-        prompt = n // self.powers() % 10
-        return Problem(prompt, answer, is_real, is_real, given=jnp.zeros_like(is_real))
+        answer = FILLER + (index >= n).astype(jnp.int32)
+        powers = jnp.array([10**k for k in reversed(range(self.digits))])
+        return Posed(n // powers % 10, answer, trained=index <= n)
 
     def tags(
         self,
@@ -121,7 +100,7 @@ class RequestedLength(SymbolTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class SegmentReverse(SymbolTask):
+class SegmentReverse(LetterTask):
     """Reverse each segment of a string, and leave the segments in their order.
 
     A segment is 1 to `longest_segment` letters and then `|`. After n tokens a last `|` cuts the
@@ -129,22 +108,13 @@ class SegmentReverse(SymbolTask):
     "separator" is the id of `|`, on every slot.
     """
 
-    alphabet: Symbols = 8
     longest_segment: Size = 5
 
     name = "segment_reverse"
-    metric = "exact_match"
     family = "structured"
     example = "a b c | d e | -> c b a | e d |"
     tag_names = ("separator",)
-
-    @property
-    def symbols(self) -> tuple[str, ...]:
-        return (*letters(self.alphabet), "|")
-
-    @property
-    def chance(self) -> float:
-        return 1 / self.alphabet
+    marks = ("|",)
 
     def prompt_size(self, n: Length) -> Length:
         return n + 1
@@ -152,33 +122,20 @@ class SegmentReverse(SymbolTask):
     def answer_size(self, n: Length) -> Length:
         return n + 1
 
-    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Problem:
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         index = jnp.arange(capacity + 1)
         sizes = 2 + uniform_tokens(derive(key, "sizes"), self.longest_segment, capacity)
         ends = jnp.cumsum(jnp.minimum(sizes, capacity + 2)) - 1
         is_end = (index >= n).at[ends].set(True, mode="drop")
         tokens = uniform_tokens(derive(key, "letters"), self.alphabet, capacity + 1)
         prompt = jnp.where(is_end, self.alphabet, tokens)
-        return asking(prompt, prompt[self.answer_positions(prompt, n, index)])._replace(
-            scored=~is_end
-        )
+        before = jax.lax.cummax(jnp.where(is_end, index, -1))
+        after = jax.lax.cummin(jnp.where(is_end, index, len(index)), reverse=True)
+        source = before + after - index
+        return Posed(prompt, prompt[source], scored=~is_end, answer_positions=source)
 
     def position_count(self, n: Length) -> Length:
         return n + 1
 
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
-        is_end = prompt == self.alphabet
-        before = jax.lax.cummax(jnp.where(is_end, index, -1))
-        after = jax.lax.cummin(jnp.where(is_end, index, len(index)), reverse=True)
-        return before + after - index
-
-    def plain_tags(
-        self,
-        prompt: Int[Array, "prompt"],
-        n: Int[Array, ""],
-        index: Int[Array, "T"],
-        answer_start: Int[Array, ""],
-    ) -> dict[str, Int[Array, "T"]]:
-        return {"separator": jnp.full_like(index, self.alphabet)}
+    def plain_tags(self, slots: Slots) -> dict[str, Int[Array, "T"]]:
+        return {"separator": jnp.full_like(slots.indices, self.alphabet)}

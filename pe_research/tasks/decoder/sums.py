@@ -1,14 +1,16 @@
 """The mathematical tasks of Kazemnejad et al. (2023), arXiv:2305.19466."""
 
 import dataclasses
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.core.random import derive
-from pe_research.tasks.chomsky.tokens import one_token, shift, uniform_tokens
-from pe_research.tasks.decoder.decimal import carried, number, number_up_to
+from pe_research.tasks.chomsky.tokens import carried, one_token, shift, uniform_tokens
+from pe_research.tasks.decoder.base import Posed
+from pe_research.tasks.decoder.decimal import number, number_up_to
 from pe_research.tasks.decoder.layout import DIGITS, backwards, joined, rows
 from pe_research.tasks.decoder.scratchpad import ScratchpadTask, Working
 from pe_research.tasks.task import Length
@@ -31,10 +33,7 @@ class Addition(ScratchpadTask):
     example = "8 9 7 + 0 7 1 -> 0 9 6 8"
     symbols = (*DIGITS, "+", ";")
     chance = 0.1
-
-    @property
-    def widths(self) -> dict[str, int]:
-        return {"input": 2, "computation": 5, "output": 1, "variables": 1, "remaining": 2}
+    widths: ClassVar = {"input": 2, "computation": 5, "output": 1, "variables": 1, "remaining": 2}
 
     def prompt_size(self, n: Length) -> Length:
         return 2 * n + 1
@@ -47,13 +46,12 @@ class Addition(ScratchpadTask):
         other = number_up_to(derive(key, "other"), n, capacity)
         swap = jax.random.bernoulli(derive(key, "swap"))
         a, b = jnp.where(swap, other, full), jnp.where(swap, full, other)
-        total, carries = carried(jnp.pad(a + b, (0, 1)))
+        total, carries = carried(jnp.pad(a + b, (0, 1)), 10)
         parts = {
             "input": rows(a, b),
             "computation": rows(a, PLUS, b, PLUS, shift(carries[:-1], 1)),
             "output": rows(total[:-1]),
             "variables": rows(carries[:-1]),
-            "remaining": rows(a, b),
         }
         prompt = joined((backwards(a, n), n), PLUS, (backwards(b, n), n))
         return Working(prompt, backwards(total, n + 1), parts)
@@ -61,14 +59,14 @@ class Addition(ScratchpadTask):
     def position_count(self, n: Length) -> Length:
         return n + 1 + self.steps_size(n)
 
-    def prompt_positions(self, n: Int[Array, ""], index: Int[Array, "P"]) -> Int[Array, "P"]:
-        # The operator takes the place of the sum's extra digit.
-        return (index + 1) % (n + 1)
-
-    def answer_positions(
-        self, prompt: Int[Array, "prompt"], n: Int[Array, ""], index: Int[Array, "R"]
-    ) -> Int[Array, "R"]:
-        return jnp.where(index < self.steps_size(n), n + 1 + index, index - self.steps_size(n))
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
+        posed = super().pose(key, n, capacity)
+        index, steps = jnp.arange(len(posed.answer)), self.steps_size(n)
+        return posed._replace(
+            # The operator takes the place of the sum's extra digit.
+            prompt_positions=(jnp.arange(len(posed.prompt)) + 1) % (n + 1),
+            answer_positions=jnp.where(index < steps, n + 1 + index, index - steps),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +84,7 @@ class Polynomial(ScratchpadTask):
     example = "2 : 3 x 2 + -1 x 3 -> 4"
     symbols = (*DIGITS, "+", ";", "*", ":", "x", "-1", "-2", "-3")
     chance = 0.1
-
-    @property
-    def widths(self) -> dict[str, int]:
-        return {"input": 2, "computation": 3, "output": 1, "variables": 1, "remaining": 2}
+    widths: ClassVar = {"input": 2, "computation": 3, "output": 1, "variables": 1, "remaining": 2}
 
     def prompt_size(self, n: Length) -> Length:
         return 4 * n + 1
@@ -109,7 +104,6 @@ class Polynomial(ScratchpadTask):
             "computation": rows(written, TIMES, powers),
             "output": rows(values),
             "variables": rows(totals),
-            "remaining": rows(written, degrees),
         }
         terms = rows(PLUS, written, UNKNOWN, degrees).ravel().at[0].set(COLON)
         return Working(jnp.append(signed(x), terms), one_token(totals[n - 1]), parts)
@@ -119,20 +113,20 @@ class Polynomial(ScratchpadTask):
 class RunningTotalTask(ScratchpadTask):
     """A task that adds up n numbers, each of them one token."""
 
-    @property
-    def widths(self) -> dict[str, int]:
-        return {"input": 1, "computation": 3, "output": 1, "variables": 1, "remaining": 1}
+    widths: ClassVar = {"input": 1, "computation": 3, "output": 1, "variables": 1, "remaining": 1}
 
-    def parts(
-        self, items: Int[Array, "capacity"], totals: Int[Array, "capacity"]
-    ) -> dict[str, Int[Array, "capacity _"]]:
-        return {
+    def add_up(
+        self, items: Int[Array, "capacity"], n: Int[Array, ""], modulus: int, zero: str = "0"
+    ) -> Working:
+        """The result is written with the symbols from `zero` on."""
+        totals = jnp.cumsum(items) % modulus
+        parts = {
             "input": rows(items),
             "computation": rows(shift(totals, 1), self.symbols.index("+"), items),
             "output": rows(totals),
             "variables": rows(totals),
-            "remaining": rows(items),
         }
+        return Working(items, one_token(self.symbols.index(zero) + totals[n - 1]), parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,9 +143,7 @@ class Summation(RunningTotalTask):
     chance = 0.1
 
     def work(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Working:
-        digits = 1 + uniform_tokens(key, 9, capacity)
-        totals = jnp.cumsum(digits) % 10
-        return Working(digits, one_token(totals[n - 1]), self.parts(digits, totals))
+        return self.add_up(1 + uniform_tokens(key, 9, capacity), n, modulus=10)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,7 +160,4 @@ class Parity(RunningTotalTask):
     chance = 0.5
 
     def work(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Working:
-        bits = uniform_tokens(key, 2, capacity)
-        totals = jnp.cumsum(bits) % 2
-        verdict = self.symbols.index("yes") + totals[n - 1]
-        return Working(bits, one_token(verdict), self.parts(bits, totals))
+        return self.add_up(uniform_tokens(key, 2, capacity), n, modulus=2, zero="yes")

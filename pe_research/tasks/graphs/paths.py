@@ -65,9 +65,8 @@ class PathTask(Task):
             draws = jax.vmap(lambda row: jax.random.uniform(derive(own, row), slot.shape))(slot)
             order = jnp.diagonal(draws)
             allowed = order[:, None] < order if self.acyclic else slot[:, None] != slot
-            return state[0] + 1, (draws < chance) & allowed & (
-                jnp.maximum(slot[:, None], slot) <= others
-            )
+            is_real = jnp.maximum(slot[:, None], slot) <= others
+            return state[0] + 1, (draws < chance) & allowed & is_real
 
         def lacks_an_answer(state: tuple[Array, Array]) -> Array:
             return ~self._by_answer(state[1], n).any(0).all()

@@ -41,7 +41,7 @@ def padded_sum(s, a, b):
 
     @jax.jit
     def write():
-        problem = task.write(*digits, jnp.asarray(n))
+        problem = task.write(*digits, jnp.asarray(n)).problem()
         tags = task.tags(problem.prompt, jnp.asarray(n), jnp.asarray(index), jnp.asarray(start))
         return problem, tags["significance"]
 
