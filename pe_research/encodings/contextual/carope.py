@@ -13,22 +13,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from pe_research.core import (
-    QKV,
-    Context,
-    Dims,
-    Encoding,
-    Extension,
-    Keys,
-    Params,
-    Positive,
-    Queries,
-    Setup,
-    UsageError,
-)
+from pe_research.core import Context, Dims, Extension, Params, Positive, Setup, UsageError
 from pe_research.encodings.contextual.common import gate
 from pe_research.encodings.refusals import refuse_partners
-from pe_research.encodings.sequence.rope import Layout, rotate_qk
+from pe_research.encodings.sequence.rope import Layout, Rotary
 
 
 def running_angles(
@@ -40,7 +28,7 @@ def running_angles(
 
 
 @dataclasses.dataclass(frozen=True)
-class Carope(Encoding):
+class Carope(Rotary):
     """Rotary angles that accumulate at frequencies chosen by each token."""
 
     name = "carope"
@@ -73,7 +61,6 @@ class Carope(Encoding):
             "rate_bias": jnp.full(dims.heads, bias, jnp.float32),
         }
 
-    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+    def key_angles(self, params: Params, ctx: Context) -> Float[Array, "K H M"]:
         log_ratio = -jnp.log1p(jax.nn.softplus(gate(params, "rate", ctx.keys.x)))
-        angle = running_angles(log_ratio.T, ctx.keys.valid, ctx.dims.head_width // 2)
-        return *rotate_qk(q, k, angle, ctx, self.layout), v
+        return running_angles(log_ratio.T, ctx.keys.valid, ctx.dims.head_width // 2)

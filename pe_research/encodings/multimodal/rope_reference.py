@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 
 from pe_research.core import Context, Dims, Setup, Size, UsageError
 from pe_research.encodings.multimodal.segments import Clips, MixedRope, before
-from pe_research.encodings.sequence.rope import Layout, angles
+from pe_research.encodings.sequence.rope import angles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +28,9 @@ class RopeReference(MixedRope):
     evidence = "authors' code"
     reads = ()
     shift_invariant = True
+    layout = "interleaved"
 
     offset: Size = 80
-
-    @property
-    def layout(self) -> Layout:
-        return "interleaved"
 
     def check(self, setup: Setup) -> None:
         super().check(setup)

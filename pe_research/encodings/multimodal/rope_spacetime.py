@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from pe_research.core import Context, Dims, Positive, Setup, UsageError
 from pe_research.encodings.multimodal.segments import Clips, MixedRope
-from pe_research.encodings.sequence.rope import Layout, angles, axial_angles
+from pe_research.encodings.sequence.rope import angles, axial_angles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +24,10 @@ class RopeSpacetime(MixedRope):
     paper = "Wang et al. 2025, arXiv 2506.14356"
     evidence = "paper"
     shift_invariant = True
+    layout = "interleaved"
 
     base: Positive = 100.0
     time_base: Positive = 10_000.0
-
-    @property
-    def layout(self) -> Layout:
-        return "interleaved"
 
     def check(self, setup: Setup) -> None:
         super().check(setup)

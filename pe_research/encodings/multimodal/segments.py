@@ -13,27 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pe_research.core import (
-    QKV,
-    Context,
-    Dims,
-    Encoding,
-    Keys,
-    Params,
-    Positive,
-    Queries,
-    Setup,
-    UsageError,
-    derive,
-)
+from pe_research.core import Context, Dims, Encoding, Params, Positive, Setup, UsageError, derive
 from pe_research.core.encoding import Reading
 from pe_research.encodings.positions.scheme import require_first
-from pe_research.encodings.sequence.rope import (
-    Layout,
-    require_pairs,
-    rope_frequencies,
-    rotate_qk,
-)
+from pe_research.encodings.sequence.rope import Rotary, require_pairs, rope_frequencies
 
 TAGS = ("frame", "row", "column", "frames", "rows", "columns")
 
@@ -106,17 +89,14 @@ def require_sections(name: str, sections: tuple[int, ...], dims: Dims) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class MixedRope(Encoding):
+class MixedRope(Rotary):
     """Pair m of q and k, which is channels m and m + Dh/2, rotates by an id times base^(-2m/Dh)."""
 
     reads: ClassVar[tuple[Reading, ...]] = ("layer_pos",)
     needs_tags = TAGS
+    layout = "half"
 
     base: Positive = 10_000.0
-
-    @property
-    def layout(self) -> Layout:
-        return "half"
 
     def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K A"]:
         raise NotImplementedError
@@ -134,9 +114,8 @@ class MixedRope(Encoding):
         require_first(self.name, setup)
         require_pairs(self.name, setup)
 
-    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
-        angle = self.angles(self.ids(Clips.of(ctx), ctx).astype(jnp.float32), ctx.dims)
-        return *rotate_qk(q, k, angle, ctx, self.layout), v
+    def key_angles(self, params: Params, ctx: Context) -> Float[Array, "K #H M"]:
+        return self.angles(self.ids(Clips.of(ctx), ctx).astype(jnp.float32), ctx.dims)
 
 
 @dataclasses.dataclass(frozen=True)

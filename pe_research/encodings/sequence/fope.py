@@ -102,8 +102,5 @@ class Fope(Encoding):
         angle = ctx.keys.pos[:, :1] * self.frequencies(ctx.dims)
         cos = series(jnp.cos(angle), fixed["cos_coef"], pairs, 1)
         sin = series(jnp.sin(angle), fixed["sin_coef"], pairs, 1 if self.idle == "doubled" else 0)
-        return (
-            rotate_pairs(q, ctx.select(cos), ctx.select(sin), "half"),
-            rotate_pairs(k, cos, sin, "half"),
-            v,
-        )
+        q = rotate_pairs(q, ctx.select(cos), ctx.select(sin), "half")
+        return q, rotate_pairs(k, cos, sin, "half"), v

@@ -13,28 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pe_research.core import (
-    QKV,
-    Context,
-    Encoding,
-    Keys,
-    Params,
-    Positive,
-    Queries,
-    Setup,
-    UsageError,
-)
+from pe_research.core import Context, Params, Positive, Setup, UsageError
 from pe_research.core.options import Fraction
-from pe_research.encodings.sequence.rope import (
-    Layout,
-    angles,
-    require_pairs,
-    rotate_qk,
-)
+from pe_research.encodings.sequence.rope import Layout, Rotary, angles, require_pairs
 
 
 @dataclasses.dataclass(frozen=True)
-class PRope(Encoding):
+class PRope(Rotary):
     """RoPE without its lowest frequencies: those pairs are not rotated."""
 
     name = "p_rope"
@@ -63,7 +48,6 @@ class PRope(Encoding):
                 f"{setup.dims.head_width}. Raise the fraction, or write none."
             )
 
-    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+    def key_angles(self, params: Params, ctx: Context) -> Float[Array, "K 1 M"]:
         width = ctx.dims.head_width // ctx.dims.axes
-        angle = jnp.concatenate([self.angles(axis, width) for axis in ctx.keys.pos.T], axis=-1)
-        return *rotate_qk(q, k, angle, ctx, self.layout), v
+        return jnp.concatenate([self.angles(axis, width) for axis in ctx.keys.pos.T], axis=-1)

@@ -72,9 +72,8 @@ def rotate_qk(
 ) -> tuple[Queries, Keys]:
     """Rotates queries and keys by their tokens' angles, and scales the rotated channels."""
     cos, sin = amplitude * jnp.cos(angle), amplitude * jnp.sin(angle)
-    return rotate_pairs(q, ctx.select(cos), ctx.select(sin), layout), rotate_pairs(
-        k, cos, sin, layout
-    )
+    q = rotate_pairs(q, ctx.select(cos), ctx.select(sin), layout)
+    return q, rotate_pairs(k, cos, sin, layout)
 
 
 def require_pairs(name: str, setup: Setup, rotary_width: int | None = None) -> None:
@@ -90,6 +89,18 @@ def _require_pairs(name: str, head_width: int, axes: int, rotary_width: int | No
             f"{head_width}: it needs a multiple of {multiple} that fits. Change "
             f"{'rotary_width' if rotary_width else 'the head width (model.width / model.heads)'}."
         )
+
+
+class Rotary(Encoding):
+    """Base of the methods that rotate q and k as RoPE does, by angles of their own."""
+
+    layout: Layout = "interleaved"  # An option only where a subclass declares it as one.
+
+    def key_angles(self, params: Params, ctx: Context) -> Float[Array, "K #H M"]:
+        raise NotImplementedError
+
+    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+        return *rotate_qk(q, k, self.key_angles(params, ctx), ctx, self.layout), v
 
 
 @dataclasses.dataclass(frozen=True)

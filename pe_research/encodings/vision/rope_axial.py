@@ -9,9 +9,9 @@ import dataclasses
 
 from jaxtyping import Array, Float
 
-from pe_research.core import QKV, Context, Encoding, Keys, Params, Positive, Queries, Setup
+from pe_research.core import Context, Encoding, Params, Positive, Setup
 from pe_research.encodings.refusals import refuse_options
-from pe_research.encodings.sequence.rope import axial_angles, require_pairs, rotate_qk
+from pe_research.encodings.sequence.rope import Rotary, axial_angles, require_pairs
 
 
 def column_first_angles(
@@ -28,7 +28,7 @@ def require_pairs_per_axis(method: Encoding, setup: Setup) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class RopeAxial(Encoding):
+class RopeAxial(Rotary):
     """Rotates half of each query and key by the column, and half by the row."""
 
     name = "rope_axial"
@@ -43,6 +43,5 @@ class RopeAxial(Encoding):
     def check(self, setup: Setup) -> None:
         require_pairs_per_axis(self, setup)
 
-    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
-        angle = column_first_angles(ctx.keys.pos, ctx.dims.head_width, self.base)
-        return *rotate_qk(q, k, angle, ctx), v
+    def key_angles(self, params: Params, ctx: Context) -> Float[Array, "K #H M"]:
+        return column_first_angles(ctx.keys.pos, ctx.dims.head_width, self.base)

@@ -11,12 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from pe_research.core import QKV, Context, Dims, Encoding, Keys, Params, Positive, Queries, Setup
-from pe_research.encodings.sequence.rope import rotate_qk
-from pe_research.encodings.vision.rope_axial import (
-    column_first_angles,
-    require_pairs_per_axis,
-)
+from pe_research.core import Context, Dims, Params, Positive
+from pe_research.encodings.vision.rope_axial import RopeAxial, column_first_angles
 
 
 def tilted_frequencies(
@@ -29,26 +25,19 @@ def tilted_frequencies(
 
 
 @dataclasses.dataclass(frozen=True)
-class RopeMixed(Encoding):
+class RopeMixed(RopeAxial):
     """Rotates queries and keys along learned directions of the image."""
 
     name = "rope_mixed"
     paper = "Heo et al. 2024, arXiv 2403.13298"
     evidence = "authors' code"
-    reads = ("layer_pos",)
-    works_on = ("grids",)
-    shift_invariant = True
     no_decay = ("frequencies",)
 
     base: Positive = 10.0
-
-    def check(self, setup: Setup) -> None:
-        require_pairs_per_axis(self, setup)
 
     def init_layer(self, key: PRNGKeyArray, dims: Dims) -> Params:
         tilt = jax.random.uniform(key, (dims.heads,), maxval=2 * jnp.pi)
         return {"frequencies": tilted_frequencies(tilt, dims.head_width, self.base)}
 
-    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
-        angle = jnp.einsum("ka,ahm->khm", ctx.keys.pos, params["frequencies"], precision="highest")
-        return *rotate_qk(q, k, angle, ctx), v
+    def key_angles(self, params: Params, ctx: Context) -> Float[Array, "K H M"]:
+        return jnp.einsum("ka,ahm->khm", ctx.keys.pos, params["frequencies"], precision="highest")

@@ -12,13 +12,10 @@ positions are scaled by the same factors, even if they lie beyond the grid.
 import dataclasses
 
 import numpy as np
+from jaxtyping import Array, Float
 
-from pe_research.core import QKV, Context, Encoding, Keys, Params, Positive, Queries, Setup
-from pe_research.encodings.sequence.rope import rotate_qk
-from pe_research.encodings.vision.rope_axial import (
-    column_first_angles,
-    require_pairs_per_axis,
-)
+from pe_research.core import Context, Params, Positive
+from pe_research.encodings.vision.rope_axial import RopeAxial, column_first_angles
 
 
 def _steps(grid: tuple[int, ...] | None) -> np.ndarray:
@@ -26,23 +23,15 @@ def _steps(grid: tuple[int, ...] | None) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
-class RopeNormalized(Encoding):
+class RopeNormalized(RopeAxial):
     """Axial RoPE with every grid stretched over the same range of coordinates."""
 
     name = "rope_normalized"
     paper = "Ma et al. 2024, arXiv 2406.10797"
     evidence = "authors' code"
-    reads = ("layer_pos",)
-    works_on = ("grids",)
-    shift_invariant = True
 
-    base: Positive = 100.0
     span: Positive | None = None
 
-    def check(self, setup: Setup) -> None:
-        require_pairs_per_axis(self, setup)
-
-    def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
+    def key_angles(self, params: Params, ctx: Context) -> Float[Array, "K 1 M"]:
         stretch = (self.span or _steps(ctx.dims.train_grid)) / _steps(ctx.grid)
-        angle = column_first_angles(ctx.keys.pos * stretch, ctx.dims.head_width, self.base)
-        return *rotate_qk(q, k, angle, ctx), v
+        return column_first_angles(ctx.keys.pos * stretch, ctx.dims.head_width, self.base)
