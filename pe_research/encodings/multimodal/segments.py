@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pe_research.core import Context, Dims, Encoding, Params, Positive, Setup, UsageError, derive
+from pe_research.core import Context, Dims, Params, Positive, Setup, UsageError, derive
 from pe_research.core.encoding import Reading
-from pe_research.encodings.positions.scheme import require_first
+from pe_research.encodings.positions.scheme import FirstScheme, require_first
 from pe_research.encodings.sequence.rope import Rotary, require_pairs, rope_frequencies
 
 TAGS = ("frame", "row", "column", "frames", "rows", "columns")
@@ -119,12 +119,8 @@ class MixedRope(Rotary):
 
 
 @dataclasses.dataclass(frozen=True)
-class MixedScheme(Encoding):
+class MixedScheme(FirstScheme):
     """Gives each token one id, for an encoding of sequences to read."""
 
-    reads = ()
     needs_tags = TAGS
     default_partner = "rope"
-
-    def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)

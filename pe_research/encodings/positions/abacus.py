@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pe_research.core import Context, Encoding, Natural, Params, Setup, UsageError
-from pe_research.encodings.positions.scheme import Draws, is_drawing, require_first
+from pe_research.core import Context, Natural, Params, Setup, UsageError
+from pe_research.encodings.positions.scheme import Draws, FirstScheme, is_drawing
 
 
 def abacus_positions(
@@ -27,7 +27,7 @@ def abacus_positions(
 
 
 @dataclasses.dataclass(frozen=True)
-class Abacus(Encoding, Draws):
+class Abacus(FirstScheme, Draws):
     """Numbers each digit by its index within its own number, from a random offset."""
 
     name = "abacus"
@@ -36,13 +36,12 @@ class Abacus(Encoding, Draws):
     causal_only = True  # An encoder's answer slots are blanks, which would all be at 0.
     needs_tags = ("radix",)
     default_partner = "learned"
-    reads = ()
     mixes_tokens = "within documents"
 
     max_offset: Natural = 20
 
     def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
+        super().check(setup)
         if not any("input_pos" in partner.reads for partner in setup.partners):
             raise UsageError(
                 "abacus chooses positions only for the input, and nothing here reads those. Add "

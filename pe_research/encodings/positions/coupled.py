@@ -13,8 +13,8 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from pe_research.core import Context, Dims, Encoding, Params, Setup, Size
-from pe_research.encodings.positions.scheme import Draws, is_drawing, require_first
+from pe_research.core import Context, Dims, Params, Setup, Size
+from pe_research.encodings.positions.scheme import Draws, FirstScheme, is_drawing
 
 
 def coupled_positions(significance: Int[Array, "T"], start: ArrayLike) -> Int[Array, "T"]:
@@ -22,7 +22,7 @@ def coupled_positions(significance: Int[Array, "T"], start: ArrayLike) -> Int[Ar
 
 
 @dataclasses.dataclass(frozen=True)
-class Coupled(Encoding, Draws):
+class Coupled(FirstScheme, Draws):
     """Gives digits of equal significance one position, counted from a random start."""
 
     name = "coupled"
@@ -30,15 +30,11 @@ class Coupled(Encoding, Draws):
     evidence = "authors' code"
     needs_tags = ("significance",)
     default_partner = "learned"
-    reads = ()
 
     max_position: Size | None = None  # The highest position that a draw may reach.
 
     def highest(self, dims: Dims) -> int:
         return self.max_position or 2 * dims.train_tokens
-
-    def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
 
     def shows(self, setup: Setup) -> Setup:
         # The tags are not known here, but no significance reaches the number of tokens.

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, Float, Int, Num
 
-from pe_research.core import Context, Count, Encoding, Params, Positive, Setup, UsageError
-from pe_research.encodings.positions.scheme import Draws, is_drawing, require_first
+from pe_research.core import Context, Count, Params, Positive, Setup, UsageError
+from pe_research.encodings.positions.scheme import Draws, FirstScheme, is_drawing
 
 Whole = int | Int[Array, ""]
 
@@ -48,20 +48,19 @@ def kept_tokens(
 
 
 @dataclasses.dataclass(frozen=True)
-class Cream(Encoding, Draws):
+class Cream(FirstScheme, Draws):
     """Trains on both ends of a longer window, and on a run drawn from near its middle."""
 
     name = "cream"
     paper = "Wu et al. 2024, arXiv 2406.07138"
     evidence = "authors' code"
     default_partner = "rope"
-    reads = ()
 
     factor: Count = 4
     sigma: Positive = 3.0
 
     def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
+        super().check(setup)
         if self.factor == 1:
             raise UsageError("cream(factor=1) would move no position. Use a factor of 2 or more.")
 

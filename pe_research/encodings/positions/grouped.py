@@ -13,8 +13,8 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pe_research.core import Context, Encoding, Natural, Params, Setup, Size, UsageError
-from pe_research.encodings.positions.scheme import prompt_slots, require_first
+from pe_research.core import Context, Natural, Params, Setup, Size, UsageError
+from pe_research.encodings.positions.scheme import FirstScheme, prompt_slots
 
 
 def group_positions(
@@ -32,7 +32,7 @@ def wait_mask(
 
 
 @dataclasses.dataclass(frozen=True)
-class Grouped(Encoding):
+class Grouped(FirstScheme):
     """Numbers prompt and answer separately, and can let the prompt in a token at a time."""
 
     name = "grouped"
@@ -40,13 +40,12 @@ class Grouped(Encoding):
     evidence = "authors' code"
     causal_only = True
     default_partner = "rope"
-    reads = ()
 
     target_start: Natural = 0
     wait: Size | None = None
 
     def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
+        super().check(setup)
         if self.layers:
             raise UsageError("grouped applies to the whole model. Remove its option `layers`.")
         mixing = [partner.name for partner in setup.partners if partner.mixes_tokens != "never"]

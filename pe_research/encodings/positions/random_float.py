@@ -16,8 +16,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from pe_research.core import Context, Encoding, Params, Setup, Size, derive
-from pe_research.encodings.positions.scheme import is_drawing, require_first
+from pe_research.core import Context, Params, Setup, Size, derive
+from pe_research.encodings.positions.scheme import FirstScheme, is_drawing
 
 
 def sorted_fractions(key: PRNGKeyArray, count: ArrayLike, size: int) -> Float[Array, "size"]:
@@ -26,20 +26,16 @@ def sorted_fractions(key: PRNGKeyArray, count: ArrayLike, size: int) -> Float[Ar
 
 
 @dataclasses.dataclass(frozen=True)
-class RandomFloat(Encoding):
+class RandomFloat(FirstScheme):
     """Trains on sorted random real positions, and tests on an even grid over the same range."""
 
     name = "random_float"
     paper = "Shimizu et al. 2026, arXiv 2602.14050"
     evidence = "abstract"
-    reads = ()
 
     scale: Size = 100
     fill_range: bool = False
     per_example: bool = False
-
-    def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
 
     def shows(self, setup: Setup) -> Setup:
         return dataclasses.replace(setup, span=self.scale, whole_numbers=False)

@@ -11,8 +11,8 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from pe_research.core import Context, Encoding, Params, Setup
-from pe_research.encodings.positions.scheme import prompt_slots, require_first
+from pe_research.core import Context, Params, Setup
+from pe_research.encodings.positions.scheme import FirstScheme, prompt_slots
 
 
 def reversed_positions(pos: Float[Array, "*T"], prompt_length: ArrayLike) -> Float[Array, "*T"]:
@@ -21,17 +21,13 @@ def reversed_positions(pos: Float[Array, "*T"], prompt_length: ArrayLike) -> Flo
 
 
 @dataclasses.dataclass(frozen=True)
-class Reversed(Encoding):
+class Reversed(FirstScheme):
     """Numbers the prompt from its end, and the answer from its start."""
 
     name = "reversed"
     paper = "Rizzello et al. 2023, arXiv 2302.00341"
     evidence = "authors' code"
     default_partner = "sinusoidal(layout='interleaved')"
-    reads = ()
-
-    def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
 
     def shows(self, setup: Setup) -> Setup:
         return dataclasses.replace(setup, rising=False)

@@ -55,10 +55,18 @@ def require_absolute_reader(name: str, setup: Setup) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class LongerWindow(Encoding):
-    """A scheme that spreads a training example's positions over a longer window."""
+class FirstScheme(Encoding):
+    """A scheme that starts from the positions 0, 1, 2..., so no other may come before it."""
 
     reads = ()
+
+    def check(self, setup: Setup) -> None:
+        require_first(self.name, setup)
+
+
+@dataclasses.dataclass(frozen=True)
+class LongerWindow(FirstScheme):
+    """A scheme that spreads a training example's positions over a longer window."""
 
     max_position: Size | None = None  # By default four times the longest training example.
 
@@ -66,7 +74,7 @@ class LongerWindow(Encoding):
         return self.max_position or 4 * dims.train_tokens
 
     def check(self, setup: Setup) -> None:
-        require_first(self.name, setup)
+        super().check(setup)
         if self.window(setup.dims) < setup.dims.train_tokens:
             raise UsageError(
                 f"{self.name} cannot fit {setup.dims.train_tokens} training tokens below "
