@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pe_research.core import Context, Count, Dims, Positive, Setup, UsageError
-from pe_research.encodings.multimodal.segments import Clips, MixedRope, require_sections, split
+from pe_research.core import Context, Dims, Positive, Setup, UsageError
+from pe_research.encodings.multimodal.segments import Clips, SectionedRope
 from pe_research.encodings.positions.scheme import is_drawing
 
 
 @dataclasses.dataclass(frozen=True)
-class Hope(MixedRope):
+class Hope(SectionedRope):
     """Centres each frame on a randomly scaled time, and drops the lowest frequencies."""
 
     name = "hope"
@@ -26,16 +26,11 @@ class Hope(MixedRope):
     evidence = "authors' code"
     shift_invariant = True
 
-    sections: tuple[Count, ...] | None = None
     gamma: Positive = 1.0
     gammas: tuple[Positive, ...] = (0.5, 0.75, 1.0, 1.25, 1.5)
 
-    def shares(self, dims: Dims) -> tuple[int, ...]:
-        return split(dims.head_width // 2, (2, 3, 3)) if self.sections is None else self.sections
-
     def check(self, setup: Setup) -> None:
         super().check(setup)
-        require_sections(self.name, self.shares(setup.dims), setup.dims)
         if not self.gammas:
             raise UsageError("hope's gammas is empty. List at least one, as in [1].")
 

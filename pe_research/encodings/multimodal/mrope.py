@@ -10,8 +10,8 @@ import dataclasses
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pe_research.core import Context, Count, Dims, Setup
-from pe_research.encodings.multimodal.segments import Clips, MixedRope, require_sections, split
+from pe_research.core import Context, Dims
+from pe_research.encodings.multimodal.segments import Clips, SectionedRope
 
 
 def three_ids(clips: Clips, ctx: Context, reset: bool = False) -> Float[Array, "K 3"]:
@@ -22,7 +22,7 @@ def three_ids(clips: Clips, ctx: Context, reset: bool = False) -> Float[Array, "
 
 
 @dataclasses.dataclass(frozen=True)
-class Mrope(MixedRope):
+class Mrope(SectionedRope):
     """Rotates three sections of pairs by a token's frame, row and column."""
 
     name = "mrope"
@@ -30,17 +30,8 @@ class Mrope(MixedRope):
     evidence = "library"
     shift_invariant = True
 
-    sections: tuple[Count, ...] | None = None
-
-    def runs(self, dims: Dims) -> tuple[int, ...]:
-        return split(dims.head_width // 2, (2, 3, 3)) if self.sections is None else self.sections
-
-    def check(self, setup: Setup) -> None:
-        super().check(setup)
-        require_sections(self.name, self.runs(setup.dims), setup.dims)
-
     def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K 3"]:
         return three_ids(clips, ctx)
 
     def axes(self, dims: Dims) -> Int[np.ndarray, "1 M"]:
-        return np.repeat(np.arange(3), self.runs(dims))[None]
+        return np.repeat(np.arange(3), self.shares(dims))[None]

@@ -11,28 +11,21 @@ import dataclasses
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pe_research.core import Context, Count, Dims, Setup
+from pe_research.core import Context, Dims
 from pe_research.encodings.multimodal.mrope import three_ids
-from pe_research.encodings.multimodal.segments import Clips, MixedRope, require_sections, split
+from pe_research.encodings.multimodal.segments import Clips, SectionedRope
 
 
 @dataclasses.dataclass(frozen=True)
-class MropeInterleaved(MixedRope):
+class MropeInterleaved(SectionedRope):
     """Gives frame, row and column every third pair, so that each spans all frequencies."""
 
     name = "mrope_interleaved"
     paper = "Huang et al. 2025, arXiv 2510.23095"
     evidence = "authors' code"
+    proportions = (6, 5, 5)
 
-    sections: tuple[Count, ...] | None = None
     spatial_reset: bool = True
-
-    def shares(self, dims: Dims) -> tuple[int, ...]:
-        return split(dims.head_width // 2, (6, 5, 5)) if self.sections is None else self.sections
-
-    def check(self, setup: Setup) -> None:
-        super().check(setup)
-        require_sections(self.name, self.shares(setup.dims), setup.dims)
 
     def ids(self, clips: Clips, ctx: Context) -> Float[Array, "K 3"]:
         return three_ids(clips, ctx, self.spatial_reset)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from pe_research.core import Context, Dims, Params, Positive, Setup, UsageError, derive
+from pe_research.core import Context, Count, Dims, Params, Positive, Setup, UsageError, derive
 from pe_research.core.encoding import Reading
 from pe_research.encodings.positions.scheme import FirstScheme, require_first
 from pe_research.encodings.sequence.rope import Rotary, require_pairs, rope_frequencies
@@ -79,15 +79,6 @@ def split(count: int, shares: tuple[int, int, int]) -> tuple[int, int, int]:
     return count - 2 * each, each, each
 
 
-def require_sections(name: str, sections: tuple[int, ...], dims: Dims) -> None:
-    if len(sections) != 3 or min(sections) < 1 or sum(sections) != dims.head_width // 2:
-        raise UsageError(
-            f"{name} shares a head's {dims.head_width // 2} pairs of channels among time, row and "
-            f"column, and cannot do so as {list(sections)}. Give three sections with that sum, "
-            "or widen the heads."
-        )
-
-
 @dataclasses.dataclass(frozen=True)
 class MixedRope(Rotary):
     """Pair m of q and k, which is channels m and m + Dh/2, rotates by an id times base^(-2m/Dh)."""
@@ -116,6 +107,29 @@ class MixedRope(Rotary):
 
     def key_angles(self, params: Params, ctx: Context) -> Float[Array, "K #H M"]:
         return self.angles(self.ids(Clips.of(ctx), ctx).astype(jnp.float32), ctx.dims)
+
+
+@dataclasses.dataclass(frozen=True)
+class SectionedRope(MixedRope):
+    """`sections` gives the number of a head's pairs that follow time, row and column."""
+
+    proportions: ClassVar[tuple[int, int, int]] = (2, 3, 3)  # Of the default sections.
+
+    sections: tuple[Count, ...] | None = None
+
+    def shares(self, dims: Dims) -> tuple[int, ...]:
+        default = split(dims.head_width // 2, self.proportions)
+        return default if self.sections is None else self.sections
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        sections, pairs = self.shares(setup.dims), setup.dims.head_width // 2
+        if len(sections) != 3 or min(sections) < 1 or sum(sections) != pairs:
+            raise UsageError(
+                f"{self.name} shares a head's {pairs} pairs of channels among time, row and "
+                f"column, and cannot do so as {list(sections)}. Give three sections with that sum, "
+                "or widen the heads."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
