@@ -1,4 +1,4 @@
-"""SeqPE: a small Transformer rotates the digits of a position into its embedding e.
+"""SeqPE: a small Transformer maps the digits of a position to its embedding e.
 
 Linear maps, `shared` by the layers or not, give eq and ek. `use` chooses the logit: q.k + eq.ek
 (`bias`), (q * eq).(k * ek) (`product`) or (q + eq).(k + ek) (`sum`), each over sqrt(Dh). The

@@ -44,8 +44,5 @@ class Psc(Encoding):
         return {"q1": jnp.zeros(shape), "q2": q, "k1": jnp.zeros(shape), "k2": k}
 
     def qkv(self, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context) -> QKV:
-        q, k = (
-            _calibrated(q, params["q1"], params["q2"]),
-            _calibrated(k, params["k1"], params["k2"]),
-        )
-        return q, k, v
+        q = _calibrated(q, params["q1"], params["q2"])
+        return q, _calibrated(k, params["k1"], params["k2"]), v

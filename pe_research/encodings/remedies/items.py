@@ -4,7 +4,6 @@ Items follow each other and are equally long. The question comes after them. The
 higher on items that bear on it.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -60,9 +59,7 @@ def with_items(ctx: Context, source: Int[Array, "K"]) -> Context:
     """The context whose item n is the present item `source[n]`."""
     items, tags = Items.of(ctx), ctx.keys.tags
     tags = tags | {"relevance": items.moved(tags["relevance"], source)}
-    return ctx.replace(
-        keys=dataclasses.replace(ctx.keys, ids=items.moved(ctx.keys.ids, source), tags=tags)
-    )
+    return ctx.with_keys(ids=items.moved(ctx.keys.ids, source), tags=tags)
 
 
 def is_answering(ctx: Context) -> Bool[Array, "Q"]:
