@@ -6,7 +6,7 @@ position counter as the clip begins. A text token advances that counter by 1.
 """
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from pe_research.core import Context, Count, Dims, Params, Positive, Setup, UsageError, derive
 from pe_research.core.encoding import Reading
 from pe_research.encodings.positions.scheme import FirstScheme, require_first
-from pe_research.encodings.sequence.rope import Rotary, require_pairs, rope_frequencies
+from pe_research.encodings.sequence.rope import Layout, Rotary, require_pairs, rope_frequencies
 
 TAGS = ("frame", "row", "column", "frames", "rows", "columns")
 
@@ -85,7 +85,7 @@ class MixedRope(Rotary):
 
     reads: ClassVar[tuple[Reading, ...]] = ("layer_pos",)
     needs_tags = TAGS
-    layout = "half"
+    layout = cast(Layout, "half")  # An annotation would make it an option.
 
     base: Positive = 10_000.0
 
