@@ -243,8 +243,13 @@ def check_model(part: Encoding, setup: Setup) -> None:
         )
     if setup.model in ("encoder", "decoder") and "sequences" not in part.works_on:
         raise UsageError(f"{part.name} is for images. Set model.kind to 'vit'.")
-    for name, hook in part.hooks.items():
-        if setup.model not in hook.models:
+    hooks = {name: hook for name, hook in part.hooks.items() if hook.composition != "separate"}
+    # A method for both fields and Transformers may have hooks for each, if some act here.
+    is_for_both = "fields" in part.works_on and len(part.works_on) > 1
+    acts = any(setup.model in hook.models for hook in hooks.values())
+    for name, hook in hooks.items():
+        is_for_the_other = is_for_both and setup.is_field != ("field" in hook.models)
+        if setup.model not in hook.models and not (acts and is_for_the_other):
             raise UsageError(
                 f"{part.name} defines `{name}`, which model.kind {setup.model!r} never calls. "
                 f"Remove that hook, or set model.kind to {' or '.join(map(repr, hook.models))}."

@@ -66,6 +66,17 @@ def test_a_hook_that_the_model_never_calls_is_refused(hook, space, setup):
         encoding.check(Setup(dims=DIMS, span=4, **setup))
 
 
+def test_a_method_for_fields_and_transformers_may_have_hooks_for_each():
+    both = {"works_on": ("sequences", "fields")}
+    for is_field in (False, True):
+        setup = Setup(dims=DIMS, span=4, is_field=is_field)
+        compose(spy(["bias", "activation"], {}, **both)).check(setup)
+        with pytest.raises(UsageError, match="never calls"):  # It would train as `none`.
+            compose(spy(["init", "bias" if is_field else "activation"], {}, **both)).check(setup)
+    with pytest.raises(UsageError, match="defines `objective`"):
+        compose(spy(["bias", "objective"], {}, **both)).check(Setup(dims=DIMS, span=4))
+
+
 def test_chained_hooks_run_in_the_order_written_and_summed_ones_add_up():
     def part(name, number):
         return spy(
