@@ -97,3 +97,9 @@ def attending(spec, x=HEADS, dims=DIMS, coords=range(N), **options):
 def test_public_functions_refuse_what_a_sweep_would(call, message):
     with pytest.raises(UsageError, match=message):
         call()
+
+
+def test_the_base_of_a_sinusoid_may_be_learned():
+    # At width 4 the second channel is sin(t / sqrt(base)).
+    slope = jax.jit(jax.grad(lambda base: sinusoid(jnp.array(2.0), 4, base)[1]))(4.0)
+    close(slope, -np.cos(1) / 8)

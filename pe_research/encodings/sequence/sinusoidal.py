@@ -22,11 +22,13 @@ Layout = Literal["concat", "interleaved", "concat_endpoint"]
 
 
 def sinusoid(
-    pos: Float[Array, "*T"], width: int, base: float = 10_000.0, layout: Layout = "concat"
+    pos: Float[Array, "*T"], width: int, base: float | Array = 10_000.0, layout: Layout = "concat"
 ) -> Float[Array, "*T width"]:
     """The float32 table row of each position."""
     pos, width = jnp.asarray(pos), convert(width, Count, "width")
-    base, layout = convert(base, Positive, "base"), convert(layout, Layout, "layout")
+    layout = convert(layout, Layout, "layout")
+    if not isinstance(base, Array):  # A learned base has no value to check under `jit`.
+        base = convert(base, Positive, "base")
     if width % 2:
         raise UsageError(
             f"A sinusoid pairs sines with cosines, so width must be even, not {width}."
