@@ -43,7 +43,8 @@ def check_call(
             check_part(part, setup)
         except UsageError as error:
             raise UsageError(
-                f"{error} (In attend, the model is described by {ctx.dims}.)"
+                f"{error} (In attend, the model is described by {ctx.dims}, and traced positions "
+                "are taken to be 0, 1, 2... If that is wrong for yours, pass check=False.)"
             ) from None
 
 
