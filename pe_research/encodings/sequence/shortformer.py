@@ -10,7 +10,7 @@ import dataclasses
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Encoding, Params, Positive, Setup
-from pe_research.encodings.sequence.sinusoidal import Layout, axial_sinusoid, require_width
+from pe_research.encodings.sequence.sinusoidal import Layout, by_axis, require_width, sinusoid
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +26,11 @@ class Shortformer(Encoding):
     base: Positive = 10_000.0
     layout: Layout = "concat_endpoint"
 
+    def table(self, pos: Float[Array, "T"], width: int) -> Float[Array, "T D"]:
+        return sinusoid(pos, width, self.base, self.layout)
+
     def check(self, setup: Setup) -> None:
         require_width(self.name, setup, 2 * setup.dims.axes)
 
     def qk_input(self, params: Params, x: Float[Array, "Q D"], ctx: Context) -> Float[Array, "Q D"]:
-        return x + axial_sinusoid(ctx, self.base, self.layout)
+        return x + by_axis(self.table, ctx)

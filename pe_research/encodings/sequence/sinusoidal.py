@@ -9,6 +9,8 @@ zeros. `sincos_2d` has the published layouts, which put the column first.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
@@ -41,10 +43,9 @@ def sinusoid(
     return table.reshape(*pos.shape, width)
 
 
-def axial_sinusoid(ctx: Context, base: float, layout: Layout) -> Float[Array, "Q D"]:
-    """The queries' sinusoids for each axis, side by side. Zeros for a class token."""
-    width = ctx.dims.width // ctx.dims.axes
-    rows = [sinusoid(axis, width, base, layout) for axis in ctx.queries.pos.T]
+def by_axis(table: Callable[[Array, int], Array], ctx: Context) -> Float[Array, "Q D"]:
+    """The queries' `table(pos, width)` for each axis, side by side. Zeros for a class token."""
+    rows = [table(axis, ctx.dims.width // ctx.dims.axes) for axis in ctx.queries.pos.T]
     return jnp.where(ctx.select(ctx.is_patch)[:, None], jnp.concatenate(rows, axis=-1), 0)
 
 
@@ -72,4 +73,4 @@ class Sinusoidal(Encoding):
         require_width(self.name, setup, 2 * setup.dims.axes)
 
     def embed(self, params: Params, x: Float[Array, "Q D"], ctx: Context) -> Float[Array, "Q D"]:
-        return x + axial_sinusoid(ctx, self.base, self.layout)
+        return x + by_axis(functools.partial(sinusoid, base=self.base, layout=self.layout), ctx)
