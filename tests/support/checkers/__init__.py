@@ -30,7 +30,7 @@ def by_token(*arrays):
 def context(k, causal, queries=None, positions=None):
     """The context of keys `k`, whose last tokens are the queries."""
     size, heads, head_width = k.shape
-    positions = np.arange(size) if positions is None else np.asarray(positions)
+    positions = np.arange(size) if positions is None else positions
     dims = Dims(width=heads * head_width, heads=heads, causal=causal, axes=np.size(positions[0]))
     ctx = Context.at(positions, dims, layer=0)
     return ctx.rows(size - queries, queries) if queries else ctx
