@@ -123,8 +123,8 @@ def stamp(
     begun: Probe = {"tests": vars(tests), "batch_size": batch_size, "parts": {}}
     if stored:  # These parts do not depend on the tests.
         old = stored[0]["probe"]
-        parts = {part: old["parts"][part] for part in ("data", "update") if part in old["parts"]}
-        begun.update({"batch_size": old["batch_size"], "parts": parts})
+        begun["batch_size"] = old["batch_size"]
+        begun["parts"] = {p: found for p, found in old["parts"].items() if p in ("data", "update")}
     probe = _probe(unit, recipe, extension, begun, population if can_lend and not stored else None)
     file.write([{"probe": probe, "sources": [*_sources(stored or []), source], "kept": False}])
 
