@@ -43,7 +43,7 @@ class Model(abc.ABC):
     """A Transformer and the way it answers. Its methods are pure, and take one example."""
 
     protocol: ClassVar[str]
-    separators: ClassVar[int]  # Slots between the prompt and the answer.
+    separators: ClassVar[int] = 0  # Slots between the prompt and the answer.
 
     settings: ModelSettings
     encoding: Encoding
@@ -65,9 +65,9 @@ class Model(abc.ABC):
         return dataclasses.replace(self.settings.dims, **trained, **tuned)
 
     @property
-    @abc.abstractmethod
     def blank(self) -> int:
         """The one input id that the task does not use."""
+        return self.input_vocab
 
     @property
     def network(self) -> Transformer | Ensembled:
@@ -175,11 +175,6 @@ class Encoder(Model):
     """Reads the prompt and one blank for each answer token, in both directions."""
 
     protocol = "blanks"
-    separators = 0
-
-    @property
-    def blank(self) -> int:
-        return self.input_vocab
 
     def logits(
         self, weights: Weights, example: Example, ctx: Context, slots: int
@@ -219,19 +214,13 @@ class Decoder(Model):
     def predict(
         self, weights: Weights, example: Example, ctx: Context, slots: int
     ) -> tuple[Float[Array, "slots classes"], Int[Array, "slots"]]:
-        ctx = self.reread(weights, ctx)
-        logits = self.logits(weights, example, ctx, slots)
-        return logits, self._decode(weights, example, ctx, slots)
-
-    def _decode(
-        self, weights: Weights, example: Example, ctx: Context, slots: int
-    ) -> Int[Array, "slots"]:
         def greedy(slot: Array, logits: Array) -> Array:
             return jnp.where(example.is_known[slot], example.tokens[slot], likeliest(logits))
 
-        ctx = self._without_answer(example, ctx)
-        ids = self.generate(weights, ctx, example.answer_start, greedy)
-        return jax.lax.dynamic_slice_in_dim(ids, example.answer_start, slots)
+        ctx, start = self.reread(weights, ctx), example.answer_start
+        logits = self.logits(weights, example, ctx, slots)
+        ids = self.generate(weights, self._without_answer(example, ctx), start, greedy)
+        return logits, jax.lax.dynamic_slice_in_dim(ids, start, slots)
 
     def generate(
         self,

@@ -45,17 +45,12 @@ class Field(Model):
     """Its "logits" are the values themselves."""
 
     protocol = "points"
-    separators = 0
 
     axes: int
 
     @property
     def dims(self) -> Dims:
         return dataclasses.replace(super().dims, axes=self.axes)
-
-    @property
-    def blank(self) -> int:
-        return 0
 
     @property
     def network(self) -> Any:

@@ -56,14 +56,9 @@ class ViT(Model):
     """Reads an image's patches, and gives each of its labels at once."""
 
     protocol = "resize"
-    separators = 0
 
     channels: int
     labels: int
-
-    @property
-    def blank(self) -> int:
-        return 0
 
     @property
     def network(self) -> Any:
