@@ -13,7 +13,7 @@ from pe_research.core import Context, Example, derive
 from pe_research.models import Model, Weights
 from pe_research.training.data import chosen, example_keys, per_example
 from pe_research.training.devices import DeviceBudget, Placement, Program, fit, over_members
-from pe_research.training.feeds import Feed, Place, stream_key
+from pe_research.training.feeds import ANY_PLACE, Feed, Place, stream_key
 from pe_research.training.microbatches import mapped
 from pe_research.training.recipe import Case, InputSize, Recipe, Score
 from pe_research.training.settings import EvalSettings
@@ -118,8 +118,8 @@ class Evaluator:
         def compile_for(placement: Placement) -> jax.stages.Compiled:
             known = self.recipe, self.settings, bucket, StepOptions.of(placement)
             score = over_members(functools.partial(score_batch, *known), (0, None, None))
-            batch, place = self.feed(bucket, placement).shapes, np.zeros(4, np.int32)
-            return jax.jit(score).lower(placement.abstract(weights), batch, place).compile()
+            batch = self.feed(bucket, placement).shapes
+            return jax.jit(score).lower(placement.abstract(weights), batch, ANY_PLACE).compile()
 
         if bucket not in self._programs:
             members = len(jax.tree.leaves(weights)[0])

@@ -21,6 +21,7 @@ SPLITS: tuple[Split, ...] = ("validation", "test")
 
 # A test batch's evaluation seed, split, length (0 for images) and first example's number.
 Place = Int[Array | np.ndarray, "4"]
+ANY_PLACE = np.zeros(4, np.int32)  # To trace with.
 
 
 class Feed(NamedTuple):
@@ -42,35 +43,11 @@ def jit_chunks(function: Callable[..., Any], placement: Placement) -> Any:
     return jax.jit(function, out_shardings=shardings)
 
 
-def jit_batches(function: Callable[..., Any], placement: Placement) -> Any:
+def batch_feed(function: Callable[..., Example], placement: Placement, *arguments: Any) -> Feed:
+    """The feed of a function that gives one batch. Only the shapes of `arguments` matter."""
     shardings = per_example(placement.sharding("batch"), placement.sharding())
-    return jax.jit(function, out_shardings=shardings)
-
-
-def generated_chunks(
-    batch: Callable[[PRNGKeyArray, Int[Array, ""]], Example],
-    train: TrainSettings,
-    placement: Placement,
-) -> Feed:
-    """The training feed of `batch(key, length)`, which runs on the device."""
-
-    def at_step(seeds: Int[Array, "P"], step: Int[Array, ""]) -> Example:
-        length = length_at(train, step)
-        draw = jax.vmap(lambda seed: batch(make_key(seed, "train", step), length), 0, per_example())
-        return draw(seeds)
-
-    def generate(seeds: Int[Array, "P"], first: Int[Array, ""]) -> Example:
-        return jax.lax.map(functools.partial(at_step, seeds), first + jnp.arange(CHUNK_STEPS))
-
-    program = jit_chunks(generate, placement)
-    shapes = program.eval_shape(placement.abstract(np.zeros(1, np.int32)), np.int32(0))
-    return Feed(lambda seeds, first, _: program(seeds, np.int32(first)), shapes)
-
-
-def generated_batches(batch: Callable[[Place], Example], placement: Placement) -> Feed:
-    """The scoring feed of `batch(place)`, which runs on the device."""
-    program = jit_batches(batch, placement)
-    return Feed(program, program.eval_shape(np.zeros(4, np.int32)))
+    program = jax.jit(function, out_shardings=shardings)
+    return Feed(program, program.eval_shape(*arguments))
 
 
 def cached_by_task(make: Callable[..., Made]) -> Callable[..., Made]:
@@ -87,3 +64,20 @@ def cached_by_task(make: Callable[..., Made]) -> Callable[..., Made]:
         return by_value(task, *rest) if has_no_data else by_identity(id(task), task, *rest)
 
     return cached
+
+
+@cached_by_task
+def generated_chunks(_: Task, sampler: Any, train: TrainSettings, placement: Placement) -> Feed:
+    """The training feed of `sampler.batch(key, length)`, which runs on the device."""
+
+    def at_step(seeds: Int[Array, "P"], step: Int[Array, ""]) -> Example:
+        length, batch = length_at(train, step), sampler.batch
+        draw = jax.vmap(lambda seed: batch(make_key(seed, "train", step), length), 0, per_example())
+        return draw(seeds)
+
+    def generate(seeds: Int[Array, "P"], first: Int[Array, ""]) -> Example:
+        return jax.lax.map(functools.partial(at_step, seeds), first + jnp.arange(CHUNK_STEPS))
+
+    program = jit_chunks(generate, placement)
+    shapes = program.eval_shape(placement.abstract(np.zeros(1, np.int32)), np.int32(0))
+    return Feed(lambda seeds, first, _: program(seeds, np.int32(first)), shapes)

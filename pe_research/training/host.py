@@ -19,8 +19,8 @@ from pe_research.training.feeds import (
     SPLITS,
     Feed,
     Place,
+    batch_feed,
     cached_by_task,
-    jit_batches,
     jit_chunks,
 )
 from pe_research.training.recipe import InputSize, Recipe
@@ -76,10 +76,8 @@ class HostRecipe(Recipe):
 @cached_by_task
 def _chunks(_: Task, recipe: HostRecipe, placement: Placement) -> Feed:
     count, size = recipe.train.batch_size, recipe.trained[-1]
-    one, sharding = (
-        recipe.load("train", 0, 0, 1, size, None),
-        placement.sharding(None, "run", "batch"),
-    )
+    one = recipe.load("train", 0, 0, 1, size, None)
+    sharding = placement.sharding(None, "run", "batch")
     step_bytes = placement.together * placement.size * count * sum(array.nbytes for array in one)
     leading = max(1, min(CHUNK_STEPS, _CHUNK_BYTES // step_bytes)), placement.size, count
     loaded = [
@@ -113,12 +111,12 @@ def _chunks(_: Task, recipe: HostRecipe, placement: Placement) -> Feed:
 def _batches(
     _: Task, recipe: HostRecipe, size: InputSize, eval_mode: Any, count: int, placement: Placement
 ) -> Feed:
-    program = jit_batches(recipe.lay_out, placement)
+    one = recipe.load("test", 0, 0, 1, size, eval_mode)
+    shapes = (jax.ShapeDtypeStruct((count, *array.shape[1:]), array.dtype) for array in one)
+    laid_out = batch_feed(recipe.lay_out, placement, *shapes)
 
     def make(place: Place) -> Example:
         seed, split, _, first = place.tolist()
-        return program(*recipe.load(SPLITS[split], seed, first, count, size, eval_mode))
+        return laid_out.make(*recipe.load(SPLITS[split], seed, first, count, size, eval_mode))
 
-    one = recipe.load("test", 0, 0, 1, size, eval_mode)
-    shapes = (jax.ShapeDtypeStruct((count, *array.shape[1:]), array.dtype) for array in one)
-    return Feed(make, program.eval_shape(*shapes))
+    return Feed(make, laid_out.shapes)

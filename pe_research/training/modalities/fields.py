@@ -19,14 +19,15 @@ from pe_research.tasks import FieldTask
 from pe_research.training.data import example_keys, per_example, unpadded_example
 from pe_research.training.devices import Placement
 from pe_research.training.feeds import (
+    ANY_PLACE,
     Feed,
+    batch_feed,
     cached_by_task,
-    generated_batches,
     generated_chunks,
     stream_key,
 )
 from pe_research.training.recipe import Case, InputSize, Prompt, Recipe, Score
-from pe_research.training.settings import EvalSettings, TrainSettings
+from pe_research.training.settings import EvalSettings
 
 _LONGEST_SIDE = 2**14  # Products of two sides must fit in 32 bits.
 _LEAST_ERROR = 1e-10  # 100 dB, which is about float32's precision.
@@ -137,7 +138,7 @@ class FieldRecipe(Recipe):
 
     def training_feed(self, placement: Placement) -> Feed:
         sampler = self.sampler(self.train.resolution, self.train.batch_size)
-        return _chunks(self.task, sampler, self.train, placement)
+        return generated_chunks(self.task, sampler, self.train, placement)
 
     def scoring_feed(
         self, size: InputSize, eval_mode: Any, batch_size: int, placement: Placement
@@ -176,12 +177,5 @@ class FieldRecipe(Recipe):
 
 
 @cached_by_task
-def _chunks(
-    _: FieldTask, sampler: PointSampler, train: TrainSettings, placement: Placement
-) -> Feed:
-    return generated_chunks(sampler.batch, train, placement)
-
-
-@cached_by_task
 def _batches(_: FieldTask, sampler: PointSampler, placement: Placement) -> Feed:
-    return generated_batches(lambda at: sampler.batch(stream_key(at), at[1], at[3]), placement)
+    return batch_feed(lambda at: sampler.batch(stream_key(at), at[1], at[3]), placement, ANY_PLACE)

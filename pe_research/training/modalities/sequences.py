@@ -16,15 +16,15 @@ from pe_research.tasks.task import Stream
 from pe_research.training.data import checked_ids, example_keys, per_example, unpadded_example
 from pe_research.training.devices import Placement
 from pe_research.training.feeds import (
+    ANY_PLACE,
     SPLITS,
     Feed,
+    batch_feed,
     cached_by_task,
-    generated_batches,
     generated_chunks,
     stream_key,
 )
 from pe_research.training.recipe import InputSize, Prompt, Recipe
-from pe_research.training.settings import TrainSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +84,7 @@ class SequenceRecipe(Recipe):
 
     def training_feed(self, placement: Placement) -> Feed:
         sampler = SequenceSampler.of(self, self.train.max_length, self.train.batch_size)
-        return _chunks(self.task, sampler, self.train, placement)
+        return generated_chunks(self.task, sampler, self.train, placement)
 
     def scoring_feed(
         self, size: InputSize, eval_mode: Any, batch_size: int, placement: Placement
@@ -135,13 +135,8 @@ class SequenceRecipe(Recipe):
 
 
 @cached_by_task
-def _chunks(_: Task, sampler: SequenceSampler, train: TrainSettings, placement: Placement) -> Feed:
-    return generated_chunks(sampler.batch, train, placement)
-
-
-@cached_by_task
 def _batches(_: Task, sampler: SequenceSampler, placement: Placement) -> Feed:
-    return generated_batches(lambda at: sampler.batch(stream_key(at), at[2], at[3]), placement)
+    return batch_feed(lambda at: sampler.batch(stream_key(at), at[2], at[3]), placement, ANY_PLACE)
 
 
 @cached_by_task

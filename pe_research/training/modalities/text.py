@@ -20,7 +20,7 @@ from pe_research.tasks.image_task import generator
 from pe_research.tasks.task import Stream
 from pe_research.training.data import checked_ids, unpadded_example
 from pe_research.training.devices import Placement
-from pe_research.training.feeds import Feed, cached_by_task, jit_batches, place_of
+from pe_research.training.feeds import Feed, batch_feed, cached_by_task, place_of
 from pe_research.training.host import HostRecipe
 from pe_research.training.recipe import HEAD_BLOCK, Case, InputSize, Measure, Prompt, Score
 from pe_research.training.settings import FOR_TEXT, EvalSettings, Windowing
@@ -268,5 +268,4 @@ def _score(case: Case, sums: Sums, position: int | None = None) -> Score:
 
 @cached_by_task
 def _batches(_: TextTask, recipe: TextRecipe, shape: tuple[int, int], placement: Placement) -> Feed:
-    program = jit_batches(recipe.lay_out, placement)
-    return Feed(program, program.eval_shape(jax.ShapeDtypeStruct(shape, np.int32)))
+    return batch_feed(recipe.lay_out, placement, jax.ShapeDtypeStruct(shape, np.int32))
