@@ -28,21 +28,16 @@ def forward_seconds(recipe: Recipe, size: InputSize) -> float:
     return recipe.forward_flops(size) / CORE_FLOPS
 
 
-def training_seconds(recipe: Recipe, members: int) -> float:
-    """The estimated time to train a population with no padding."""
-    train, sizes = recipe.train, recipe.trained
-    typical = forward_seconds(recipe, sizes[(len(sizes) - 1) // 2])
-    return 3 * typical * train.batch_size * train.steps * members
-
-
 def training_buckets(
     recipe: Recipe, members: int, count: int | None = None, accelerators: int = 0
 ) -> tuple[InputSize, ...]:
     """The longest length of each bucket, in order."""
-    sizes = recipe.trained
+    train, sizes = recipe.train, recipe.trained
     if count is None:
+        typical = forward_seconds(recipe, sizes[(len(sizes) - 1) // 2])
+        unpadded = 3 * typical * train.batch_size * train.steps * members
         # With k buckets, padding costs about 1/k of the training time, and compiling k compiles.
-        seconds = training_seconds(recipe, members) / max(1, accelerators * _ACCELERATOR_CORES)
+        seconds = unpadded / max(1, accelerators * _ACCELERATOR_CORES)
         best = math.sqrt(seconds / compile_seconds(recipe))
         count = max(1, min(int(best), _MOST_TRAINING_BUCKETS))
     count = min(count, len(sizes))

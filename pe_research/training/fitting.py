@@ -122,11 +122,16 @@ class _Examples:
         self.model = evaluation_model(recipe, EvalSettings(), length, self._at_once)
         self._batch = functools.lru_cache(1)(self._draw)
         self.loss = self._program(self._loss)
-        self.gradient = self._program(jax.grad(self._loss))
-        self.attention = self._program(self._attention)
+        self.gradient = self._program(self._loss, gradient=True)
+        self.attention = self._program(self.model.sharpness)
         self.inputs = self._program(self._inputs)
 
-    def _program(self, measure: Callable[..., Any]) -> Callable[[Params, Weights, int], Any]:
+    def _program(self, measure: Callable[..., Any], gradient: bool = False) -> Callable[..., Any]:
+        def with_params(params: Params, weights: Weights, example: Example, ctx: Context) -> Any:
+            return measure(with_shared(weights, self.part, params), example, ctx)
+
+        of_example = jax.grad(with_params) if gradient else with_params
+
         @jax.jit
         def mean(params: Params, weights: Weights, batch: Example, keys: PRNGKeyArray) -> Any:
             def one(number: Int[Array, ""]) -> Any:
@@ -135,7 +140,7 @@ class _Examples:
                 ctx = Context.of(
                     example, self.model.dims, random_positions=self._random_positions, **own
                 )
-                return measure(params, weights, example, ctx)
+                return of_example(params, weights, example, ctx)
 
             each = jax.lax.map(one, jnp.arange(self.part.examples), batch_size=self._at_once)
             return jax.tree.map(lambda values: values.mean(0), each)
@@ -147,24 +152,12 @@ class _Examples:
         keys = example_keys(key, jnp.arange(self.part.examples))
         return self.recipe.fitting_batch(self.length, keys, number), keys
 
-    def _loss(
-        self, params: Params, weights: Weights, example: Example, ctx: Context
-    ) -> Float[Array, ""]:
-        slots = self.recipe.answer_slots(self.length)
-        logits = self.model.logits(with_shared(weights, self.part, params), example, ctx, slots)
+    def _loss(self, weights: Weights, example: Example, ctx: Context) -> Float[Array, ""]:
+        logits = self.model.logits(weights, example, ctx, self.recipe.answer_slots(self.length))
         return self.model.loss_and_counts(logits, example)[0]
 
-    def _attention(
-        self, params: Params, weights: Weights, example: Example, ctx: Context
-    ) -> Sharpness[Array]:
-        return self.model.sharpness(with_shared(weights, self.part, params), example, ctx)
-
-    def _inputs(
-        self, params: Params, weights: Weights, example: Example, ctx: Context
-    ) -> Float[Array, "L T D"]:
-        calls = self.model.record(with_shared(weights, self.part, params), example, ctx)[
-            "attention"
-        ]
+    def _inputs(self, weights: Weights, example: Example, ctx: Context) -> Float[Array, "L T D"]:
+        calls = self.model.record(weights, example, ctx)["attention"]
         inputs = jnp.stack([call.ctx.keys.x for call in calls]).astype(jnp.float32)
         return inputs[:, : inputs.shape[1] - ctx.dims.causal]
 

@@ -140,8 +140,8 @@ class Recipe(abc.ABC):
         )
 
     def check_span(self, tokens: int, situation: str) -> None:
-        setup = Setup(dims=self.model.dims, span=tokens, tags=self.task.tag_names)
-        self.check_encoding(setup, situation)
+        dims, span = self.model.dims, max(tokens, self.model.train_tokens)
+        self.check_encoding(Setup(dims=dims, span=span, tags=self.task.tag_names), situation)
 
     def notes(self, settings: EvalSettings) -> set[str]:
         """What a user should hear if it holds for every run of a sweep."""

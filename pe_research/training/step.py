@@ -42,9 +42,8 @@ def _answer(
     model: Model, weights: Weights, example: Example, slots: int, ctx: Context
 ) -> tuple[Float[Array, ""], Float[Array, "slots classes"]]:
     logits, trained = model.logits(weights, example, ctx, slots), answer_of(example, slots)[1]
-    return model.loss_and_counts(logits, example)[0], jnp.where(
-        trained[:, None], jax.nn.log_softmax(logits), 0
-    )
+    loss = model.loss_and_counts(logits, example)[0]
+    return loss, jnp.where(trained[:, None], jax.nn.log_softmax(logits), 0)
 
 
 def _share_of_loss(
@@ -64,14 +63,10 @@ def _share_of_loss(
         weights = unless_frozen(recipe, weights, jax.lax.stop_gradient(weights))
 
     def one(example: Example, example_key: PRNGKeyArray) -> tuple[Array, Array, Array]:
-        context = functools.partial(
-            Context.of,
-            dims=model.dims,
-            key=key,
-            example_key=example_key,
-            train=True,
-            step=step,
-        )
+        def context(example: Example) -> Context:
+            keys = {"key": key, "example_key": example_key}
+            return Context.of(example, model.dims, train=True, step=step, **keys)
+
         example = trimmed(example, recipe.tokens(bucket))
         example = encoding.example(example, context(example))
         ctx = context(example)

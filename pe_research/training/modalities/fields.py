@@ -72,6 +72,7 @@ class FieldRecipe(Recipe):
     task_type = FieldTask
     axis = "resolution"
     eval_keys = ("resolutions",)
+    scores_whole_batches = True
 
     @functools.cached_property
     def model(self) -> Model:
@@ -88,10 +89,6 @@ class FieldRecipe(Recipe):
             axes=self.task.axes,
             tag_shapes=tuple((name, tag.shape) for name, tag in tags.items()),
         )
-
-    @property
-    def scores_whole_batches(self) -> bool:
-        return True
 
     def grid(self, resolution: Resolution) -> tuple[int, ...]:
         return self.task.grid(shape_of(resolution))

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PRNGKeyArray, UInt8
+from jaxtyping import Array, PRNGKeyArray, UInt8
 
 from pe_research.core import Example, Setup, UsageError, derive
 from pe_research.core.resolution import Resolution, shape_of
@@ -28,10 +28,6 @@ Image = UInt8[Array, "height width channels"]
 def patches_of(image: Image, patch: int) -> UInt8[Array, "rows columns F"]:
     rows, columns = image.shape[0] // patch, image.shape[1] // patch
     return image.reshape(rows, patch, columns, -1).swapaxes(1, 2).reshape(rows, columns, -1)
-
-
-def image_example(patch: int, image: Image, labels: Int[Array, "R"]) -> Example:
-    return dataclasses.replace(unpadded_example(labels, 0, {}), patches=patches_of(image, patch))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +145,9 @@ class ImageRecipe(HostRecipe):
         return images, labels.astype(np.int32)
 
     def example(self, *arrays: Any) -> Example:
-        return image_example(self.model_settings.patch, *arrays)
+        image, labels = arrays
+        patches = patches_of(image, self.model_settings.patch)
+        return dataclasses.replace(unpadded_example(labels, 0, {}), patches=patches)
 
     def augmented(self, key: PRNGKeyArray, *arrays: Any) -> tuple[Array, ...]:
         """A crop of the image's own size, after `crop` black pixels are added on each side."""

@@ -122,7 +122,7 @@ class SequenceRecipe(Recipe):
         blanks = blanks if model.dims.causal else task.answer_length(n)
         start = len(asked) + model.separators
         size = start + len(given) + blanks
-        self.check_span(max(size, model.train_tokens), f"this input fills {size:,} slots")
+        self.check_span(size, f"this input fills {size:,} slots")
         index, empty = jnp.arange(size), np.full(blanks, model.blank)
         tags = task.tags(jnp.asarray(asked), jnp.asarray(n), index, jnp.asarray(start))
         if hidden := set(self.encoding.needs_tags) - set(tags):

@@ -48,10 +48,7 @@ class TextRecipe(HostRecipe):
     task_type = TextTask
     eval_keys = ("lengths", *FOR_TEXT)
     has_start_marker = True
-
-    @property
-    def splits_may_overlap(self) -> bool:
-        return False
+    splits_may_overlap = False
 
     @property
     def vocabulary(self) -> list[object]:
@@ -181,7 +178,7 @@ class TextRecipe(HostRecipe):
         given = checked_ids(answer, task.output_vocab, "answer")
         window = np.concatenate([asked, given, np.full(blanks, blank)])
         size = len(window) + 1
-        self.check_span(max(size, self.model.train_tokens), f"this input fills {size:,} slots")
+        self.check_span(size, f"this input fills {size:,} slots")
         return text_example(task, blank, jnp.asarray(window)), size - blanks
 
     def retagged(self, ids: Int[Array, "T"], tags: dict[str, Array]) -> dict[str, Array]:
