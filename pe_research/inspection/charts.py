@@ -1,4 +1,4 @@
-"""Two kinds of figure, each drawn from one table and nothing else."""
+"""What a diagnostic finds: two kinds of figure, each drawn from one table and nothing else."""
 
 import dataclasses
 import itertools
@@ -62,10 +62,7 @@ class Chart:
             axes.set_title(self._title(chosen, part), fontsize=9)
             panels.append((axes, part))
         self._draw(figure, panels)
-        if (
-            max(self.table[n].nunique() if n else 0 for n in (self.down, self.across))
-            > _MOST_PANELS
-        ):
+        if any(self.table[n].nunique() > _MOST_PANELS for n in (self.down, self.across) if n):
             title += f" (the first {_MOST_PANELS} panels each way)"
         figure.suptitle(textwrap.fill(title, int(size[0] * 12)), fontsize=10, parse_math=False)
         figure.supxlabel(_words(self.x), fontsize=9)
@@ -209,6 +206,13 @@ class Heat(Chart):
         bar.set_label(_words(self.value), fontsize=9)
         bar.ax.tick_params(labelsize=8)
         figure.supylabel(_words(self.y), fontsize=9)
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    caption: str  # What the charts show.
+    charts: dict[str, Chart]  # By the end of their file names.
+    summary: str = ""  # The main numbers, in words.
 
 
 def _words(column: str) -> str:

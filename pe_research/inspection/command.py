@@ -1,12 +1,15 @@
 """`inspect`: one trained run's diagnostics, as figures, tables and a page in its workdir."""
 
+import base64
 import dataclasses
 import io
 import re
 from collections.abc import Sequence
+from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import jinja2
 import pandas as pd
 
 from pe_research.analysis.wording import extended
@@ -16,6 +19,7 @@ from pe_research.core.options import convert
 from pe_research.core.resolution import Resolution
 from pe_research.errors import UsageError, unknown
 from pe_research.inspection.loading import load_with_tests
+from pe_research.inspection.reader import Reader
 from pe_research.training.recipe import InputSize, Recipe
 from pe_research.workdir.folder import Folder
 from pe_research.workers.compile_cache import use_compile_cache
@@ -60,7 +64,6 @@ def inspect(
     """
     # No worker needs Matplotlib or SciPy's statistics, which are slow to import.
     from pe_research.inspection.diagnostics import DIAGNOSTICS, Subject, diagnose, offered
-    from pe_research.inspection.page import render_page
 
     extension = convert(extension, str, "The extension")
     only = [only] if isinstance(only, str) else list(only)
@@ -72,7 +75,8 @@ def inspect(
     recipe = model._recipe
     size = _size(recipe, length, resolution)
     use_compile_cache()
-    subject = Subject.of(model, tests, size)
+    reader = Reader(recipe, model._model, model.weights, model._random_positions, size)
+    subject = Subject(reader, tests)
     findings, skipped = diagnose(
         subject, [n for n in DIAGNOSTICS if n in (only or offered(subject))]
     )
@@ -90,7 +94,7 @@ def inspect(
     }
     images = {name: _png(figure) for name, figure in figures.items()}
     notes = [f"Run {run_id}, seed {model.settings['seed']}, at {at}.", *subject.notes]
-    page = render_page(f"Inside {about}", notes, findings, skipped, images)
+    page = _page(images, title=f"Inside {about}", notes=notes, findings=findings, skipped=skipped)
 
     # Each choice of options has a folder of its own, so that none overwrites another.
     options = [extension, size if size != recipe.trained[-1] else None, sorted(set(only))]
@@ -120,6 +124,19 @@ def _size(recipe: Recipe, length: int | None, resolution: Resolution | None) -> 
     size = convert(value, Size if recipe.axis == "length" else Resolution, recipe.axis)
     recipe.check_size(size)
     return size
+
+
+def _page(images: dict[str, bytes], **contents: Any) -> str:
+    """HTML that needs no other file."""
+    template = jinja2.Template(
+        resources.files(__package__).joinpath("page.html.jinja").read_text("utf-8"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    encoded = {name: base64.b64encode(png).decode() for name, png in images.items()}
+    return template.render(images=encoded, **contents)
 
 
 def _png(figure: "Figure") -> bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from pe_research.inspection.charts import Finding
 from pe_research.inspection.diagnostics import (
     attention,
     channels,
@@ -13,7 +14,6 @@ from pe_research.inspection.diagnostics import (
     states,
 )
 from pe_research.inspection.diagnostics.subject import DoesNotApply, Subject, require
-from pe_research.inspection.page import Finding
 
 __all__ = ["DIAGNOSTICS", "Subject", "diagnose", "offered"]
 

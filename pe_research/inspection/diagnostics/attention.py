@@ -8,9 +8,8 @@ from pe_research.analysis import diagnostics as measures
 from pe_research.analysis.diagnostics.arrays import mean_by
 from pe_research.core.resolution import resolution_of, shape_of
 from pe_research.errors import UsageError
-from pe_research.inspection.charts import Chart, Heat, Lines, tidy
+from pe_research.inspection.charts import Chart, Finding, Heat, Lines, tidy
 from pe_research.inspection.diagnostics.subject import Subject, finite, require
-from pe_research.inspection.page import Finding
 from pe_research.inspection.reader import Arrays
 from pe_research.training.recipe import InputSize
 

@@ -5,9 +5,8 @@ import pandas as pd
 
 from pe_research.analysis import diagnostics as measures
 from pe_research.analysis.diagnostics.channels import INFORMATIVE, OUTLIER
-from pe_research.inspection.charts import Chart, Heat, Lines, tidy
+from pe_research.inspection.charts import Chart, Finding, Heat, Lines, tidy
 from pe_research.inspection.diagnostics.subject import Subject, listed
-from pe_research.inspection.page import Finding
 
 _SHOWN = 4
 _TRACKS = 0.1  # The share of a channel's variance from which it is said to track position.

@@ -5,14 +5,11 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from pe_research.core import make_key
+from pe_research.core import Context, Example, make_key
 from pe_research.core.composition import params_of, parts_of
-from pe_research.core.context import Context
-from pe_research.core.example import Example
 from pe_research.encodings.fields.features import InputFeatures
-from pe_research.inspection.charts import Heat, Lines, tidy
+from pe_research.inspection.charts import Finding, Heat, Lines, tidy
 from pe_research.inspection.diagnostics.subject import Subject, finite, require
-from pe_research.inspection.page import Finding
 from pe_research.training.modalities.fields import FieldRecipe, point_example
 
 _MOST_SIDE = 256

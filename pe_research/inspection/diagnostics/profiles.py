@@ -6,10 +6,9 @@ import pandas as pd
 from pe_research.analysis import diagnostics as measures
 from pe_research.analysis.diagnostics.arrays import unit
 from pe_research.inspection import interventions
-from pe_research.inspection.charts import Chart, Heat, Lines, Scale, tidy
+from pe_research.inspection.charts import Chart, Finding, Heat, Lines, Scale, tidy
 from pe_research.inspection.diagnostics.attention import by_offset
 from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
-from pe_research.inspection.page import Finding
 
 _FLAT = 1e-4  # Less than this, or than this share of a large profile, is rounding.
 _SPIKE = 100  # A value this many times the usual one would flatten the rest on a linear axis.

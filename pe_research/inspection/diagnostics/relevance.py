@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from pe_research.inspection.charts import Lines, tidy
+from pe_research.inspection.charts import Finding, Lines, tidy
 from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
-from pe_research.inspection.page import Finding
 from pe_research.inspection.relevance import UNEXPLAINED, relevance
 from pe_research.models.ensemble import ensemble_in
 

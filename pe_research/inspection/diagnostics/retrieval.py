@@ -7,10 +7,9 @@ import pandas as pd
 from pe_research.analysis import diagnostics as measures
 from pe_research.core.composition import parts_of
 from pe_research.core.extension import Rereading
-from pe_research.inspection.charts import Lines, tidy
+from pe_research.inspection.charts import Finding, Lines, tidy
 from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
 from pe_research.inspection.interventions import answered
-from pe_research.inspection.page import Finding
 from pe_research.inspection.reader import taking
 
 _EXAMPLES = 256

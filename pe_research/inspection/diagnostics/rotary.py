@@ -8,10 +8,9 @@ import pandas as pd
 from pe_research.analysis import diagnostics as measures
 from pe_research.analysis.diagnostics.arrays import ratio
 from pe_research.analysis.diagnostics.rotary import MASSIVE
-from pe_research.inspection.charts import Heat, Lines, tidy
+from pe_research.inspection.charts import Finding, Heat, Lines, tidy
 from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
 from pe_research.inspection.interventions import shifted_attention
-from pe_research.inspection.page import Finding
 
 _NO_PAIRS = "The encoding does not rotate the channels of queries and keys in pairs."
 _VECTORS = ("q", "k", "v")

@@ -7,9 +7,8 @@ from pe_research.analysis import diagnostics as measures
 from pe_research.analysis.diagnostics.arrays import ratio
 from pe_research.analysis.diagnostics.attention import without_diagonals
 from pe_research.analysis.diagnostics.states import ABOVE_NOISE
-from pe_research.inspection.charts import Heat, Lines, tidy
+from pe_research.inspection.charts import Finding, Heat, Lines, tidy
 from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
-from pe_research.inspection.page import Finding
 from pe_research.inspection.reader import taking
 
 _NOT_CAUSAL = "It is an effect of the causal mask, and this model has none."

@@ -13,7 +13,6 @@ from pe_research.core import Dims, Encoding, Example
 from pe_research.core.composition import compose
 from pe_research.inspection.interventions import rotated_channels
 from pe_research.inspection.reader import Arrays, Reader
-from pe_research.inspection.trained import TrainedModel
 from pe_research.models.ensemble import ensemble_in
 from pe_research.training.recipe import InputSize
 from pe_research.training.settings import EvalSettings
@@ -45,11 +44,6 @@ def listed(labels: Iterable[object], values: Iterable[float], form: str = ".2f")
 class Subject:
     reader: Reader
     tests: EvalSettings
-
-    @classmethod
-    def of(cls, model: TrainedModel, tests: EvalSettings, size: InputSize) -> "Subject":
-        known = model._recipe, model._model, model.weights, model._random_positions
-        return cls(Reader(*known, size), tests)
 
     def at(self, size: InputSize) -> "Subject":
         if size == self.reader.size:
