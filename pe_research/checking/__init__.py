@@ -1,8 +1,9 @@
 """Runs the laws that every encoding must obey, inside the real models."""
 
 import dataclasses
+import functools
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from pe_research.checking.field_subject import FieldSubject
@@ -43,7 +44,7 @@ def _findings(subjects: list[Subject]) -> Iterator[Finding]:
     threads = [ThreadPoolExecutor(1, thread_name_prefix="pe-research") for _ in subjects]
     try:
         futures = [
-            thread.submit(_finding, subject, law)
+            thread.submit(finding_of, law, subject.kind, functools.partial(LAWS[law], subject))
             for subject, thread in zip(subjects, threads, strict=True)
             for law in subject.laws or LAWS
         ]
@@ -53,13 +54,14 @@ def _findings(subjects: list[Subject]) -> Iterator[Finding]:
             thread.shutdown(wait=False, cancel_futures=True)
 
 
-def _finding(subject: Subject, law: str) -> Finding | None:
+def finding_of(law: str, kind: str, test: Callable[[], str | None]) -> Finding | None:
+    """`test` returns the problem, if there is one. None if the law does not apply."""
     try:
-        return Finding(law, subject.kind, LAWS[law](subject) or "")
+        return Finding(law, kind, test() or "")
     except Inapplicable:
         return None
     except Exception as error:
         frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
         summary = str(error).partition("\n")[0]
         problem = f"It raised {type(error).__name__}{own_frame(frames[::-1])}: {summary}"
-        return Finding(law, subject.kind, problem)
+        return Finding(law, kind, problem)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -13,8 +12,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jaxtyping import Array, Int
 
-from pe_research.checking import Finding
-from pe_research.checking.laws import Inapplicable, own_frame
+from pe_research.checking import Finding, finding_of
+from pe_research.checking.laws import Inapplicable
 from pe_research.core import UsageError, make_key
 from pe_research.core.composition import compose
 from pe_research.core.resolution import shape_of
@@ -58,21 +57,18 @@ def data_digest(recipe: Recipe) -> str:
 def check_task(task: Task) -> Iterator[Finding]:
     """A finding for each law that applies. The others presume the first."""
     recipe = _recipe_for(task)
-    for name, law in _LAWS.items():
+
+    def problem(name: str) -> str | None:
         try:
-            law(recipe)
-            problem = ""
-        except Inapplicable:
-            continue
+            return _LAWS[name](recipe)
         except UsageError as error:
-            problem = str(error)
-        except Exception as error:
-            frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
-            summary = str(error).partition("\n")[0]
-            problem = f"It raised {type(error).__name__}{own_frame(frames[::-1])}: {summary}"
-        yield Finding(name, recipe.model_settings.kind, problem)
-        if problem and law is _ids:
-            return
+            return str(error)
+
+    for name, law in _LAWS.items():
+        if found := finding_of(name, recipe.model_settings.kind, functools.partial(problem, name)):
+            yield found
+            if found.problem and law is _ids:
+                return
 
 
 @cached_by_task
