@@ -44,7 +44,7 @@ class Reader:
 
     @functools.cached_property
     def grid(self) -> tuple[int, ...] | None:
-        """That of the tokens in the blocks, which an encoding may have merged."""
+        """The grid of patches that the blocks see, after any merging by the encoding."""
         if self.examples.patches is None:
             return None
         grids = []

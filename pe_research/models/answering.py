@@ -121,7 +121,7 @@ class Model(abc.ABC):
         return logits, likeliest(logits)
 
     def sharpness(self, weights: Weights, example: Example, ctx: Context) -> Sharpness[Array]:
-        """Of the attention in the pass that `logits` makes, as a mean over the layers."""
+        """How concentrated the attention is under teacher forcing, as a mean over the layers."""
         calls: list[Call] = self.record(weights, example, ctx)["attention"]
         layers = [sharpness(*call, self.query_block) for call in calls]
         return jax.tree.map(lambda *values: jnp.stack(values).mean(), *layers)
@@ -129,7 +129,7 @@ class Model(abc.ABC):
     def record(
         self, weights: Weights, example: Example, ctx: Context, **changes: Callable[[Any], Any]
     ) -> dict[Point, list[Any]]:
-        """What passes each tap, for every token. `changes` rewrite the values at some of them."""
+        """The activations at each `ctx.tap`, for every token. `changes` rewrite some of them."""
         recorder = Recorder(changes)
         # No value can be carried out of a rematerialized block.
         model = dataclasses.replace(self, remat=False)

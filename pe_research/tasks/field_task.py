@@ -50,9 +50,9 @@ class FieldTask(Task):
         return shape[-self.axes :]
 
     def value(self, point: Float[Array, "A"]) -> Float[Array, "channels"]:
-        """From 0 to 1."""
+        """The field's true value at a point. Each channel runs from 0 to 1."""
         raise NotImplementedError
 
     def point_tags(self, point: Float[Array, "A"]) -> dict[str, Float[Array, "..."]]:
-        """Those of `tag_names`."""
+        """Facts about a point for encodings to use, one for each of `tag_names`."""
         return {}

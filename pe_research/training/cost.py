@@ -71,7 +71,7 @@ def unit_cost(
 
 
 def _seconds(recipe: Recipe, size: InputSize) -> float:
-    """Of one example, which an ensemble reads once for each of its members."""
+    """The forward time of one example, which an ensemble reads once for each of its members."""
     ensemble = ensemble_in(recipe.encoding)
     runs = len(next(iter(ensemble.members(recipe.model.dims).values()))) if ensemble else 1
     return runs * forward_seconds(recipe, size)

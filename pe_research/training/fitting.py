@@ -63,7 +63,7 @@ def fit_members(
     random_positions: bool = True,
     report: Callable[[], None] = lambda: None,
 ) -> Record:
-    """One member at a time, so that none depends on the others. They share the compiles."""
+    """Fits one member at a time, so that none depends on the others. All share the programs."""
     long, original = (
         _Examples(recipe, part, length_for(recipe, factor), random_positions)
         for factor in (part.factor, 1)

@@ -30,7 +30,7 @@ def weight_bytes(recipe: Recipe) -> int:
 
 
 def training_bytes(recipe: Recipe) -> float:
-    """Without the encoding's share."""
+    """An estimate for one training step, leaving out the encoding's own activations."""
     length = recipe.trained[-1]
     logits = recipe.last_rows(length) * recipe.large_vocab
     # Weights, two moments, gradients and updates; and logits with their gradients.
@@ -39,7 +39,7 @@ def training_bytes(recipe: Recipe) -> float:
 
 
 def scoring_bytes(recipe: Recipe, settings: EvalSettings) -> float:
-    """At the longest length."""
+    """An estimate for one evaluation batch at the longest length."""
     length = max(recipe.tested(settings), key=recipe.tokens)
     tokens, examples = recipe.tokens(length), recipe.scoring_batch(length, settings)
     queries = min(
@@ -63,7 +63,7 @@ def traced_training_bytes(recipe: Recipe) -> int:
 
 
 def batch_shapes(recipe: Recipe) -> Example:
-    """Of one member's batch for one training step."""
+    """The shapes of one member's batch for one training step."""
     chunk = recipe.training_feed(
         Placement.of(1, recipe.train.batch_size, DeviceBudget(math.inf))
     ).shapes

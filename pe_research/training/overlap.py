@@ -86,7 +86,7 @@ def _first_steps(
 def _test_examples(
     recipe: Recipe, settings: EvalSettings, split: Split, size: InputSize, placement: Placement
 ) -> list[bytes]:
-    """Those that are scored, padded as in training."""
+    """The examples that are scored, padded as in training."""
     count, eval_mode = recipe.scoring_batch(size, settings), recipe.eval_modes(size, settings)[0]
     feed = recipe.scoring_feed(recipe.trained[-1], eval_mode, count, placement)
     batches = map(feed.make, recipe.places(split, size, settings))

@@ -130,7 +130,7 @@ class Population:
         report: Callable[[int], None],
         interrupted: Callable[[], bool],
     ) -> tuple[State, Float[np.ndarray, "P S 2"]]:
-        """The first pass goes on for its share of a round at most, and the others as far as it."""
+        """Trains the groups that fit on the devices in turn. The first sets the step count."""
         passes = self.placement.count_passes(len(self._members.seed))
         end = time.monotonic() + (_ROUND_SECONDS / passes if passes > 1 else math.inf)
         results: list[tuple[int, Any]] = []

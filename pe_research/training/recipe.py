@@ -108,7 +108,7 @@ class Recipe(abc.ABC):
 
     @property
     def size_multiple(self) -> int:
-        """What must divide every size."""
+        """Every tested length or resolution must be a multiple of this."""
         return 1
 
     def tested(self, settings: EvalSettings) -> Sequence[InputSize]:
@@ -144,7 +144,7 @@ class Recipe(abc.ABC):
         self.check_encoding(Setup(dims=dims, span=span, tags=self.task.tag_names), situation)
 
     def notes(self, settings: EvalSettings) -> set[str]:
-        """What a user should hear if it holds for every run of a sweep."""
+        """Warnings about `settings`. A sweep shows those that apply to all of its runs."""
         return set()
 
     def require_few(self, count: int, what: str) -> None:
@@ -161,7 +161,7 @@ class Recipe(abc.ABC):
 
     @property
     def without_encoding(self) -> Self:
-        """Batches do not depend on the encoding, so what makes them is cached under this."""
+        """The cache key of programs that make batches, which do not depend on the encoding."""
         return dataclasses.replace(self, encoding=compose(), extended_last=False)
 
     @property
@@ -209,7 +209,7 @@ class Recipe(abc.ABC):
 
     @property
     def vocabulary(self) -> list[object]:
-        """What the ids stand for, or their number where the task does not name them."""
+        """Identifies the token ids: the vocabulary sizes, and the symbols if the task has any."""
         task = self.task
         return [task.input_vocab, task.output_vocab, str(getattr(task, "symbols", ""))]
 
@@ -233,19 +233,19 @@ class Recipe(abc.ABC):
         return found
 
     def protocol(self, eval_mode: Any, settings: EvalSettings) -> str:
-        """All that decides a score, given the weights, the split and the size."""
+        """The evaluation mode and the settings that change a score, as text for curves.csv."""
         return settings.protocol(eval_mode)
 
     def examples(self, eval_mode: Any, settings: EvalSettings) -> int:
-        """What a score is the mean of."""
+        """The number of examples that a score averages over."""
         return settings.examples
 
     def span(self, settings: EvalSettings) -> int | None:
-        """The tokens that all sizes are scored on, if they share any."""
+        """The number of held-out tokens that all sizes are scored on, if they share any."""
         return None
 
     def scoring_batch(self, size: InputSize, settings: EvalSettings) -> int:
-        """The examples that share one draw of random positions."""
+        """The evaluation batch size. A batch shares one draw of random positions."""
         return min(settings.batch_size, settings.examples)
 
     @property
@@ -257,7 +257,7 @@ class Recipe(abc.ABC):
         self, slots: int, at_once: int, model: Model, weights: Weights, example: Example,
         ctx: Context,
     ) -> Float[Array, "..."]:  # fmt: skip
-        """What `scores` needs of one example."""
+        """One example's counts and losses. `totals` adds them up, and `scores` makes metrics."""
         targets, trained, scored = answer_of(example, slots)
         logits, answer = model.predict(weights, example, ctx, slots)
         non_finite = jnp.any((trained | scored) & ((answer < 0) | (likeliest(logits) < 0)))
@@ -268,7 +268,7 @@ class Recipe(abc.ABC):
         return jnp.array([right, scored.sum(), exact, loss, nats, non_finite, trained.sum()])
 
     def places(self, split: Split, size: InputSize, settings: EvalSettings) -> list[Place]:
-        """What names each batch of a score."""
+        """The seed, split, length and first example of each evaluation batch."""
         length = int(size) if self.axis == "length" else 0  # Resolutions share their images.
         firsts = range(0, settings.examples, self.scoring_batch(size, settings))
         return [place_of(settings.seed, split, length, first) for first in firsts]
@@ -276,7 +276,7 @@ class Recipe(abc.ABC):
     def totals(
         self, case: Case, settings: EvalSettings, feed: Feed, measure: Measure
     ) -> Float[np.ndarray, "P ..."]:
-        """The sums of `measure` over a case's examples, and then its ranges."""
+        """`measure` over a case's examples: sums at `[:, 0]`, and max minus min at `[:, 1]`."""
         places = self.places(case.split, case.size, settings)
         rows = np.concatenate([measure(feed.make(place), place) for place in places], 1)
         rows = rows[:, : settings.examples]
@@ -304,7 +304,7 @@ class Recipe(abc.ABC):
         return size if size > LARGE_VOCAB and not self.model.train_grid else 0
 
     def forward_passes(self, eval_mode: Any, size: InputSize, settings: EvalSettings) -> int:
-        """What one member's score takes."""
+        """The number of forward passes that one model's score takes."""
         # A decoder goes over an example for the loss, to fill its KV cache, and to generate.
         return settings.examples * (3 if self.model_settings.kind == "decoder" else 1)
 
@@ -313,7 +313,7 @@ class Recipe(abc.ABC):
         return 1, 3
 
     def last_rows(self, size: InputSize) -> int:
-        """The rows that the last layer computes."""
+        """The number of tokens for which the last layer is computed."""
         return self.answer_slots(size)
 
     def forward_flops(self, size: InputSize) -> float:
@@ -330,7 +330,7 @@ class Recipe(abc.ABC):
         return ((model.layers - 1) * tokens + self.last_rows(size)) * per_row
 
     def scoring_floats(self, size: InputSize, queries: int) -> float:
-        """Likewise, when attention takes `queries` rows at a time."""
+        """One example's activations in evaluation, with `queries` queries attending at a time."""
         model = self.model_settings
         cached = 4 * model.layers if model.kind == "decoder" else 0
         per_row = (4 + model.mlp_ratio + cached) * model.width + 2 * model.heads * queries

@@ -111,7 +111,7 @@ class Subject:
 
     @functools.cached_property
     def heads(self) -> Arrays:
-        """On real examples."""
+        """Each head's vectors, logits and attention weights, on real examples."""
         names = "attention", "visible", "product", "q", "k", "v", "hooked_q", "hooked_k"
         found = self.reader.activations(self.reader.examples, self.few, *names)
         return finite(found | {"product": np.where(found["visible"], found["product"], 0)})
@@ -134,7 +134,7 @@ class Subject:
 
     @functools.cached_property
     def states(self) -> Arrays:
-        """On shuffled inputs, as (L, N, T, channels)."""
+        """The hidden states on shuffled inputs, as (L, N, T, channels)."""
         reader, names = self.reader, ("stream", "attention_output", "neurons")
         require(len(self.varying) >= 4, "It needs at least 4 tokens. Inspect a larger input.")
         count = len(reader.examples.tokens)
