@@ -46,7 +46,7 @@ class Task(Named):
     shift_axis: ClassVar[str] = ""
     shifts: ClassVar[tuple[float, ...]] = ()
 
-    _split: Stream = dataclasses.field(default="train", kw_only=True, repr=False)
+    _served_split: Stream = dataclasses.field(default="train", kw_only=True, repr=False)
 
     if TYPE_CHECKING:  # A task sets each of these as a class attribute, or as a property.
 
@@ -61,16 +61,16 @@ class Task(Named):
         """Per-token accuracy, on long inputs, of always giving the commonest answer token."""
         return 1 / self.output_vocab
 
-    @property
+    @functools.cached_property  # Unlike a property, it lets a task set a `split` of its own.
     def split(self) -> Stream:
         """What the examples are for. A task that reads data must keep the three apart."""
-        return self._split
+        return self._served_split
 
     def serving(self, split: Stream) -> Self:
         """The task with that `split`. Each is made once, so it reads its data once."""
-        copies = vars(self).setdefault("_copies", {self._split: self})
+        copies = vars(self).setdefault("_copies", {self._served_split: self})
         if split not in copies:
-            copies[split] = dataclasses.replace(self, _split=split)
+            copies[split] = dataclasses.replace(self, _served_split=split)
         return copies[split]
 
     @property

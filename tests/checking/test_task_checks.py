@@ -209,3 +209,24 @@ def test_one_edited_digit_changes_the_fingerprint_or_else_the_digest(path):
     assert all(new != old for new, old in zip(identities(), before, strict=True))
     with pytest.raises(UsageError, match=r"Cannot read absent\.txt, the data of rows"):
         _ = Rows("absent.txt").fingerprint
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitOption(Largest):
+    split: float = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitAttribute(Largest):
+    def __post_init__(self):
+        super().__post_init__()
+        object.__setattr__(self, "split", self._split())
+
+    def _split(self):
+        return 0.25
+
+
+def test_a_task_may_use_the_name_split_for_something_of_its_own():
+    assert SplitOption("tail", 0.25).serving("test").spec == "largest(flaw='tail', split=0.25)"
+    assert SplitAttribute().serving("test").split == 0.25
+    assert SplitAttribute().spec == "largest" and not SplitAttribute().fingerprint
