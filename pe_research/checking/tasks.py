@@ -85,7 +85,7 @@ def _digest(_: Task, recipe: Recipe) -> str:
     found = hashlib.sha256()
     for split in get_args(Stream):
         examples, constants = _sample(recipe, split, recipe.trained)
-        for part in (*examples, *(array.tobytes() for array in constants)):
+        for part in (*examples, *(_rounded(array).tobytes() for array in constants)):
             found.update(part)
     return found.hexdigest()[:16]
 
@@ -193,7 +193,7 @@ def _sample(recipe: Recipe, split: Stream, sizes: Sequence[InputSize]) -> Sample
         batch = recipe.validation_batch(size, count)
     batch, task = jax.device_get(batch), recipe.task
     _require_ids(task, f"{split} answers", batch.tokens[batch.scored], "output_vocab")
-    return Sample(contents(batch))
+    return Sample(contents(jax.tree.map(_rounded, batch)))
 
 
 @_sample.register
@@ -218,7 +218,7 @@ def _(recipe: SequenceRecipe, split: Stream, sizes: Sequence[InputSize]) -> Samp
             f"{task.spec} has {split} examples with no token to train on, or none to score. Fix "
             "`scored` or `problem`."
         )
-    examples = row_bytes([prompt, answer, *jax.tree.leaves(tags)])
+    examples = row_bytes([prompt, answer, *map(_rounded, jax.tree.leaves(tags))])
     return Sample(examples, [*_constants(draw.trace(*drawn).jaxpr)])
 
 
@@ -248,7 +248,7 @@ def _(recipe: ImageRecipe, split: Stream, sizes: Sequence[InputSize]) -> Sample:
                 f"The {split} images of {task.spec} are {images.dtype}. Give {np.dtype(task.dtype)}"
                 " from 0 to 255."
             )
-        examples += row_bytes([images])
+        examples += row_bytes([_rounded(images)])
     return Sample(examples)
 
 
@@ -300,6 +300,18 @@ def _constants(program: ClosedJaxpr) -> Iterator[np.ndarray]:
     for inner in jax.tree.leaves([step.params for step in program.jaxpr.eqns]):
         if isinstance(inner, ClosedJaxpr):
             yield from _constants(inner)
+
+
+def _rounded(array: np.ndarray) -> np.ndarray:
+    """Floats to 10 bits, as their last bits differ between machines. Whole numbers may be ids."""
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        return array
+    # Six decimals make 0 of what is only rounding, such as sin(pi), and adding 0 drops its sign.
+    values = array.astype(float).round(6) + 0.0
+    if (values == values.round()).all():
+        return values
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.round(fraction * 2**10), exponent - 10)
 
 
 def _require_ids(task: Task, what: str, ids: Any, vocab: str) -> None:

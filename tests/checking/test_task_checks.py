@@ -230,3 +230,18 @@ def test_a_task_may_use_the_name_split_for_something_of_its_own():
     assert SplitOption("tail", 0.25).serving("test").spec == "largest(flaw='tail', split=0.25)"
     assert SplitAttribute().serving("test").split == 0.25
     assert SplitAttribute().spec == "largest" and not SplitAttribute().fingerprint
+
+
+def test_the_digest_sees_an_edited_float_but_not_its_last_bit():
+    def digest_with(table):
+        class Lookup(Largest):
+            def drawn_tags(self, key, n, capacity):
+                return {"value": jax.random.choice(key, table, (capacity + 1,))}
+
+        return data_digest(recipe_for(Lookup()))
+
+    table = np.sin(np.linspace(0, 7 * np.pi, 99, dtype=np.float32))
+    assert digest_with(np.nextafter(table, np.float32(-2))) == digest_with(table)
+    assert digest_with(np.where(table == table[5], table * 1.01, table)) != digest_with(table)
+    ids = np.arange(50_000, 50_099, dtype=np.float32)
+    assert digest_with(ids + (ids == 50_001)) != digest_with(ids)
