@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
@@ -20,7 +21,8 @@ from pe_research.core.resolution import shape_of
 from pe_research.models import ModelSettings
 from pe_research.tasks import Problem, Task
 from pe_research.tasks.task import Stream
-from pe_research.training.data import contents, row_bytes
+from pe_research.training.data import batch_at, contents, row_bytes
+from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.feeds import cached_by_task
 from pe_research.training.host import HostRecipe
 from pe_research.training.modalities import make_recipe
@@ -155,11 +157,11 @@ def _capacity(recipe: Recipe) -> None:
 
 def _splits(recipe: Recipe) -> None:
     """Generated examples may repeat by chance. Those from data never may."""
-    if isinstance(recipe, FieldRecipe):
-        raise Inapplicable
     trained = _sample(recipe, "train", recipe.trained[-1:])
+    if not trained.examples:
+        raise Inapplicable
     has_table = any(array.size > _TABLE for array in trained.constants)
-    has_data = has_table or recipe.task.fingerprint or isinstance(recipe, TextRecipe)
+    has_data = has_table or recipe.task.fingerprint or not recipe.splits_may_overlap
     seen = set(trained.examples)
     for split in EvalSettings().splits:
         examples = _sample(recipe, split, recipe.trained[-1:]).examples
@@ -185,12 +187,17 @@ _LAWS: dict[str, Callable[[Recipe], None]] = {
 
 @functools.singledispatch
 def _sample(recipe: Recipe, split: Stream, sizes: Sequence[InputSize]) -> Sample:
-    size = max(sizes, key=recipe.tokens)
+    """For any modality, from the feeds that every recipe has. The forms below check more."""
+    size, settings = max(sizes, key=recipe.tokens), EvalSettings()
     count = _count(recipe.tokens(size), 2**10)
+    placement = Placement.of(1, 1, DeviceBudget(math.inf, cores=1))
     if isinstance(recipe, HostRecipe):
         batch = jax.jit(recipe.lay_out)(*recipe.load(split, 0, 0, count, size, None))
+    elif split == "train":
+        batch = batch_at(recipe.training_feed(placement).make(np.zeros(1, np.int32), 0, 1), 0)
     else:
-        batch = recipe.validation_batch(size, count)
+        feed = recipe.scoring_feed(size, recipe.eval_modes(size, settings)[0], count, placement)
+        batch = feed.make(recipe.places(split, size, settings)[0])
     batch, task = jax.device_get(batch), recipe.task
     _require_ids(task, f"{split} answers", batch.tokens[batch.scored], "output_vocab")
     return Sample(contents(jax.tree.map(_rounded, batch)))

@@ -16,10 +16,12 @@ from pe_research.core.composition import compose
 from pe_research.errors import UsageError
 from pe_research.models import ModelSettings
 from pe_research.tasks import FieldTask, ImageTask, Labelled, Task, known_tasks
+from pe_research.training.data import per_example, unpadded_example
 from pe_research.training.devices import DeviceBudget, Placement
-from pe_research.training.feeds import place_of
+from pe_research.training.feeds import ANY_PLACE, batch_feed, generated_chunks, place_of, stream_key
 from pe_research.training.modalities import make_recipe
 from pe_research.training.overlap import seen_in_training
+from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings, TrainSettings
 
 SPLITS = ("train", "validation", "test")
@@ -245,3 +247,27 @@ def test_the_digest_sees_an_edited_float_but_not_its_last_bit():
     assert digest_with(np.where(table == table[5], table * 1.01, table)) != digest_with(table)
     ids = np.arange(50_000, 50_099, dtype=np.float32)
     assert digest_with(ids + (ids == 50_001)) != digest_with(ids)
+
+
+@pytest.mark.parametrize(("flaw", "broken"), [("", []), ("label", ["ids and shapes"])])
+def test_a_modality_that_the_checks_do_not_know_is_checked_on_each_split(flaw, broken, monkeypatch):
+    class OnDevice(Recipe):
+        def batch(self, key, length, classes=8):
+            tokens = jax.random.randint(key, (8, 41), 0, classes)
+            return jax.vmap(lambda row: unpadded_example(row, 40, {}), 0, per_example())(tokens)
+
+        def training_feed(self, placement):
+            return generated_chunks(self.task, self, self.train, placement)
+
+        def scoring_feed(self, size, eval_mode, batch_size, placement):
+            def batch(place):
+                is_bad = (flaw == "label") & (place[1] == 1)  # In the test split only.
+                return self.batch(stream_key(place), size, 8 + 80 * is_bad)
+
+            return batch_feed(batch, placement, ANY_PLACE)
+
+        def validation_batch(self, size, count):
+            return self.batch(make_key(0), size)
+
+    monkeypatch.setattr("pe_research.checking.tasks.make_recipe", OnDevice)
+    assert [*failures(Largest(flaw))] == broken
