@@ -134,7 +134,7 @@ def _unharmed_by_padding(
     """NaN in the padding spreads to the real tokens, so such sizes are scored again with less."""
 
     def failures(scores: list[Score], size: InputSize) -> np.ndarray:
-        return np.array([s.counts.get("non_finite", 0) for s in scores if s.size == size]) > 0
+        return np.array([s.counts.get("non_finite", 0) for s in scores if s.size == size])
 
     scores = score(sizes)
     suspects = [size for size in sorted(sizes)[:-1] if failures(scores, size).any()]

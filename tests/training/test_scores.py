@@ -16,7 +16,8 @@ from pe_research.errors import UsageError
 from pe_research.sweep.expansion import expand
 from pe_research.tasks import Problem, Task
 from pe_research.training.devices import DeviceBudget
-from pe_research.training.evaluation import Evaluator
+from pe_research.training.evaluation import Evaluator, _unharmed_by_padding
+from pe_research.training.recipe import Score
 from pe_research.training.settings import EvalSettings
 
 
@@ -66,6 +67,16 @@ def test_nan_is_wrong_where_it_arises_and_not_at_lengths_that_are_padded_that_fa
         assert [score.metrics[metric].item() for score in found] == [1, 1, 0]
     losses = [score.metrics["loss"].item() for score in found]
     np.testing.assert_allclose(losses, [np.log1p(1 / np.e)] * 2 + [np.nan], 1e-6)
+
+
+def test_padding_is_found_out_though_the_shortest_length_has_some_nan_of_its_own():
+    def score(sizes):
+        own = {2: 1, 5: 0, 9: 16}
+        counts = {size: 16 if 9 in sizes else own[size] for size in sizes}
+        return [Score("test", n, {}, counts={"non_finite": np.array([counts[n]])}) for n in sizes]
+
+    found = _unharmed_by_padding(score, [2, 5, 9])
+    assert [each.counts["non_finite"].item() for each in found] == [1, 0, 16]
 
 
 def test_no_modality_takes_nan_or_infinity_for_an_answer():
