@@ -22,8 +22,9 @@ class Named(Options):
 
     name: ClassVar[str]
     # Raise it to declare a change of behaviour that a short numeric probe cannot see, such as one
-    # that acts only late in training. It is no part of specs or run ids.
-    version: ClassVar[int] = 0
+    # that acts only late in training. It is no part of specs or run ids. With an annotation,
+    # it would move a subclass's own option of this name to the front.
+    version = 0
 
     @classmethod
     def declaration_fault(cls) -> str:

@@ -1,5 +1,6 @@
 """Encodings and tasks from a file of the user's."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -10,6 +11,7 @@ from tiny import TINY
 from pe_research.cli import main
 from pe_research.errors import UsageError
 from pe_research.sweep import catalogue, report, run_sweep
+from pe_research.tasks import Task
 
 METHOD, TASK = example("log_bias.py"), example("largest.py")
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -95,6 +97,16 @@ def test_a_sweep_that_would_mislead_is_refused_before_it_writes(tmp_path, source
             plugins=[tmp_path / "task.py"],
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_an_option_named_version_keeps_its_place():
+    @dataclasses.dataclass(frozen=True)
+    class Versioned(Task):
+        name = "versioned"
+        size: int = 3
+        version: int = 1
+
+    assert Versioned(5).spec == "versioned(size=5)"
 
 
 def test_check_takes_a_task(tmp_path, capsys):
