@@ -49,5 +49,5 @@ def require_groups(recipe: Recipe) -> None:
     weights = jax.eval_shape(lambda: recipe.model.init(make_key(0)))
     paths = [path for path, _ in jax.tree.leaves_with_path(weights)]
     groups = {_group(path) for path in paths if path[-1].key not in recipe.encoding.no_gradient}
-    for name in sorted(set(recipe.train.only) - groups):
-        raise unknown(f"weights of {recipe.encoding.spec} in train.only:", name, groups)
+    if absent := set(recipe.train.only) - groups:
+        raise unknown(f"parameters of {recipe.encoding.spec} in train.only:", min(absent), groups)

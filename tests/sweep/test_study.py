@@ -5,13 +5,16 @@ import functools
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 from pe_research.core import make_key
 from pe_research.sweep import run_sweep
 from pe_research.sweep.expansion import expand
 from pe_research.sweep.planning import group
 from pe_research.tasks import known_tasks
+from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.evaluation import score_batch
+from pe_research.training.feeds import place_of
 from pe_research.training.modalities.sequences import SequenceSampler
 from pe_research.training.step import batch_loss
 from pe_research.training.step_options import StepOptions
@@ -43,25 +46,38 @@ def test_every_encoding_traces_at_the_longest_training_and_test_lengths(task):
         loss, _ = jax.eval_shape(functools.partial(batch_loss, recipe, 40), weights, short, key, 0)
         score = functools.partial(score_batch, recipe, STUDY.evaluation, 500, StepOptions())
         assert loss.shape == ()
-        assert jax.eval_shape(score, weights, long, np.zeros(4, np.int32)).shape == (64, 4)
+        assert jax.eval_shape(score, weights, long, np.zeros(4, np.int32)).shape == (64, 7)
 
 
-# Each task once, and each of the study's encodings once.
-CELLS = [(task, ENCODINGS[n % 11]) for n, task in enumerate(TASKS)]
+# Each task once, and each of the study's encodings. `none` cannot tell answer slots apart, so it
+# has only the first task, whose answer is one token.
+CELLS = list(zip(TASKS, [*ENCODINGS, *ENCODINGS[1:]], strict=False))
+
+
+def blind_loss(recipe, length):
+    """The least that a model can reach without reading the prompt: each answer slot's entropy."""
+    feed = recipe.scoring_feed(3, "blanks", 256, Placement.of(1, 1, DeviceBudget(1e9, cores=1)))
+    batch = feed.make(place_of(0, "test", length, 0))
+    slots = np.asarray(batch.tokens)[:, int(batch.answer_start) : int(batch.length)].T
+    return np.mean([stats.entropy(np.bincount(slot)) for slot in slots])
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_figures")
 @pytest.mark.parametrize(("task", "encoding"), CELLS)
-def test_a_cell_trains(tmp_path, task, encoding):
+def test_a_cell_learns_what_needs_its_prompt(tmp_path, task, encoding):
+    tests = {"lengths": [1, 2, 3], "examples": 256, "batch_size": 256, "splits": ["test"]}
     config = {
         "task": task,
         "encoding": encoding,
         "model": {"layers": 1, "width": 16, "heads": 2},
-        "train": {"steps": 200, "batch_size": 32, "max_length": 3, "learning_rate": 3e-3},
-        "eval": {"lengths": [3, 8], "examples": 16, "dropout": True},
+        "train": {"steps": 400, "batch_size": 32, "max_length": 3, "learning_rate": 1e-2},
+        "eval": tests | {"dropout": True},
     }
     results = run_sweep(config, tmp_path)
-    assert results.runs.status.tolist() == ["done"]
-    assert np.isfinite(results.curves.value).all() and len(results.curves) == 12
-    loss = results.training.loss
-    assert loss.tail(20).mean() < 0.9 * loss.head(5).mean()
+    assert results.runs.status.tolist() == ["done"] and np.isfinite(results.curves.value).all()
+    recipe, totals = expand(config).runs[0].recipe(), results.curves.groupby("metric").value.sum()
+    if bound := sum(blind_loss(recipe, length) for length in (1, 2, 3)):
+        assert totals["loss"] < bound
+    else:  # So short a prompt has only one answer.
+        assert totals["accuracy"] == 3
