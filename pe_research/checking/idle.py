@@ -23,7 +23,7 @@ from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
 
 # A part that a later normalization cancels still leaves a trace, through that one's epsilon.
-_CANCELLED = 1e-3
+_CANCELLED = 1e-4
 _ROUNDING = 1e-5
 _EPSILON = 1e-4  # Options this small guard against rare values, which no trial need meet.
 _TEXT_TAGS = {

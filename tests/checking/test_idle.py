@@ -69,6 +69,10 @@ def test_a_part_that_a_later_one_cancels_is_refused():
         require("rope+query_scale+unit_norm", **ONE_LENGTH)
 
 
+def test_a_part_that_a_later_one_only_weakens_is_accepted():
+    require("query_scale+damped", **ONE_LENGTH)
+
+
 def test_a_window_must_hide_a_key_at_some_tested_length(few_draws):
     # The longest example has 18 tokens, and the longest in training 12.
     require("sliding_window(window=17)")

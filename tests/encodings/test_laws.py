@@ -92,7 +92,8 @@ def inputs(subject):
 def perturbed(subject):
     tree = jax.jit(lambda key: subject.encoding.init_all(key, subject.model.dims))(make_key(0))
     return jax.tree.map(
-        lambda a: np.asarray(a) + 0.1 * np.cos(np.arange(a.size)).reshape(a.shape), tree
+        lambda a: jax.device_put(np.asarray(a) + 0.1 * np.cos(np.arange(a.size)).reshape(a.shape)),
+        tree,
     )
 
 

@@ -241,7 +241,7 @@ def test_real_edits_to_a_fork_and_to_a_file_that_a_plug_in_imports(tmp_path, mon
         return ran.returncode, ran.stderr
 
     assert run_command(*command, cwd=tmp_path).returncode == 0
-    (fork / "tasks/chomsky/strings.py").rename(fork / "tasks/chomsky/moved.py")
+    (fork / "tasks/chomsky/stack.py").rename(fork / "tasks/chomsky/moved.py")
     exit_status, said = sweep_after(
         fork / "encodings/sequence/rope.py", "UsageError(", "UsageError('Oh. ' + "
     )

@@ -30,6 +30,15 @@ class UnitNorm(Encoding):
 
 
 @dataclasses.dataclass(frozen=True)
+class Damped(Encoding):
+    name = "damped"
+    reads = ()
+
+    def qkv(self, params, q, k, v, ctx):
+        return q / 100, k, v
+
+
+@dataclasses.dataclass(frozen=True)
 class Shy(Encoding):
     """Changes the attention logits, but only on one occasion."""
 
