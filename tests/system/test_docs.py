@@ -1,5 +1,6 @@
 """The manual describes the code as it is."""
 
+import inspect
 import json
 import re
 import runpy
@@ -60,9 +61,9 @@ def test_every_law_is_documented():
 def test_every_declaration_is_documented():
     def declared(cls):
         hints = typing.get_type_hints(cls).items()
-        return {
-            n for n, hint in hints if typing.get_origin(hint) is typing.ClassVar and n[0] != "_"
-        }
+        annotated = {n for n, hint in hints if typing.get_origin(hint) is typing.ClassVar}
+        plain = {n for n, value in inspect.getmembers(cls) if isinstance(value, int)}
+        return {n for n in annotated | plain if n[0] != "_"}
 
     properties = {name for name, member in vars(Encoding).items() if isinstance(member, property)}
     assert named("hooks.md", "Declarations") == declared(Encoding) | properties - {"hooks"}
