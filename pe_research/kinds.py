@@ -5,7 +5,14 @@ They stand here so that a report can be made without loading JAX.
 
 FOR_GENERATED = {"train.min_length", "train.curriculum", "train.length_seed"}  # So not for text.
 _FOR_SEQUENCES = {*FOR_GENERATED, "train.max_length"}
-_FOR_IMAGES = {"model.patch", "model.pool", "train.crop", "train.flip"}
+AUGMENTATIONS = {
+    *("train.crop", "train.flip", "train.min_crop_area", "train.three_augment"),
+    *("train.color_jitter", "train.mixup", "train.cutmix"),
+}
+_FOR_IMAGES = {
+    *("model.patch", "model.pool", *AUGMENTATIONS),
+    *("train.max_crop_aspect", "train.augment_repeats", "train.binary_loss"),
+}
 _FOR_BLOCKS = {"model.heads", "model.mlp_ratio", "model.dropout", "model.norm", "model.dtype"}
 
 UNUSED_KEYS = {

@@ -16,7 +16,7 @@ from pe_research.core import (
     Size,
     UsageError,
 )
-from pe_research.core.options import Options, Parsed, Rate, convert
+from pe_research.core.options import Fraction, Options, Parsed, Rate, Within, convert
 from pe_research.core.resolution import Resolution, shape_of
 from pe_research.tasks import Task
 from pe_research.tasks.image_task import Growth
@@ -47,6 +47,14 @@ class TrainSettings(Options):
     resolution: Resolution = 28
     crop: Natural = 0
     flip: bool = False
+    min_crop_area: Fraction | None = None
+    max_crop_aspect: Annotated[float, Within(lambda x: 1 <= x <= 100, "from 1 to 100")] = 4 / 3
+    three_augment: bool = False
+    color_jitter: Fraction = 0.0
+    mixup: NonNegative = 0.0
+    cutmix: NonNegative = 0.0
+    augment_repeats: Count = 1
+    binary_loss: bool = False
     optimizer: Literal["adam", "adamw"] = "adam"
     learning_rate: Positive = 1e-3
     schedule: Literal["constant", "cosine", "linear"] = "constant"
