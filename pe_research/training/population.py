@@ -86,7 +86,7 @@ class Population:
     def placement(self) -> Placement:
         """On a device, the longest bucket's memory decides how many members go at once."""
         sizes = len(self._members.seed), self._recipe.train.batch_size, self.budget
-        if self.budget.cores:
+        if self.budget.cores or not self._recipe.train.steps:
             return Placement.of(*sizes)
         longest = fit(lambda placement: self.traced(placement).lower().compile(), *sizes)
         self._programs[self._buckets[-1]] = longest

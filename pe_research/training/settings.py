@@ -38,7 +38,7 @@ Names = Annotated[tuple[str, ...], Parsed(_names)]  # Their order changes no run
 class TrainSettings(Options):
     """The defaults are those of the study's released example."""
 
-    steps: Count = 10_000
+    steps: Natural = 10_000
     batch_size: Count = 128
     min_length: Size = 1
     max_length: Size = 40
@@ -79,7 +79,7 @@ class TrainSettings(Options):
             raise UsageError(
                 "The fixed curriculum trains at train.max_length only. Remove train.min_length."
             )
-        if self.warmup_steps >= self.steps:
+        if self.steps and self.warmup_steps >= self.steps:
             raise UsageError(
                 f"train.warmup_steps ({self.warmup_steps}) must be below train.steps "
                 f"({self.steps})."

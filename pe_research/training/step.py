@@ -35,7 +35,8 @@ class Metrics(NamedTuple):
 
 def initial_state(recipe: Recipe, member: Member) -> State:
     weights = recipe.model.init(make_key(member.seed, "weights"))
-    return State(weights, optimizer(recipe, member).init(weights), jnp.zeros((), jnp.int32))
+    moments = optimizer(recipe, member).init(weights) if recipe.train.steps else ()
+    return State(weights, moments, jnp.zeros((), jnp.int32))
 
 
 def _answer(

@@ -134,7 +134,8 @@ class Unit:
         return File(self.folder, f"scores/{step}-{label}{_EXTENDED if is_extended else '.json'}")
 
     def score_files(self, step: int | None = None) -> list[File[Scores]]:
-        names = fnmatch.filter((self.folder / "scores").children(), f"{step or '[0-9]*'}-*.json")
+        prefix = "[0-9]*" if step is None else step
+        names = fnmatch.filter((self.folder / "scores").children(), f"{prefix}-*.json")
         return [File(self.folder, f"scores/{name}") for name in names]
 
     def scores(self, step: int | None = None) -> list[Scores]:

@@ -52,7 +52,7 @@ class Job:
         buckets = training_buckets(self.recipe, len(self.runs), engine.buckets, accelerators())
         self.population = Population(self.recipe, members_of(self.runs), buckets, self.budget)
         self.scorer = self._scorer(self.settings)
-        self.window = -(-self.recipe.train.steps // CURVE_POINTS)
+        self.window = max(1, -(-self.recipe.train.steps // CURVE_POINTS))
 
     def run(self) -> None:
         unit, steps = self.unit, self.recipe.train.steps
@@ -105,6 +105,10 @@ class Job:
             step, state, sums = saved.step, saved.arrays["state"], np.array(saved.arrays["sums"])
         else:
             step, state = 0, first_state(self.population, self.runs, self.unit.workdir)
+
+        if not steps:
+            self._save(self.unit.weights, 0, state.weights, self._record(state, sums, 0, 0))
+            return state.weights
 
         activity = "compiling"
         while True:

@@ -67,7 +67,7 @@ MISTAKES = [
     ({"task": "bucket_sort+even_pairs"}, "Tasks do not compose"),
     ({"train": {"steps": 2.5}}, "train.steps must be a whole number"),
     ({"train": {"steps": True}}, "train.steps must be a whole number"),
-    ({"train": {"steps": 0}}, "train.steps must be from 1"),
+    ({"train": {"steps": 0}}, "only scores a trained model"),
     ({"train": {"learning_rate": "1e-3"}}, "must be a finite number"),
     ({"train": {"learning_rate": float("nan")}}, "must be a finite number"),
     ({"train": {"learning_rate": -1}}, "must be above 0"),

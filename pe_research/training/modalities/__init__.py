@@ -12,6 +12,9 @@ from pe_research.tasks import Task
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import TrainSettings
 
+# These say which model is scored, and the size that counts as its trained one.
+_WITHOUT_STEPS = {"steps", "start_from", "start_where", "max_length", "resolution"}
+
 
 def make_recipe(
     task: Task, encoding: Encoding, model: ModelSettings, train: TrainSettings
@@ -29,9 +32,24 @@ def make_recipe(
             f"{min(unused)} has no effect with model.kind = {model.kind!r}. Remove it"
             + ("; train.resolution is the size of the images." if model.kind == "vit" else ".")
         )
+    if not train.steps:
+        _require_only_scoring(train)
     modalities = _modalities()
     nearest = next(modalities[base] for base in type(task).__mro__ if base in modalities)
     return nearest(task, encoding, model, train)
+
+
+def _require_only_scoring(train: TrainSettings) -> None:
+    if train.start_from is None:
+        raise UsageError(
+            "train.steps = 0 only scores a trained model. Name one in train.start_from, or raise "
+            "train.steps."
+        )
+    if unused := train.changed().keys() - _WITHOUT_STEPS:
+        raise UsageError(
+            f"train.{min(unused)} has no effect with train.steps = 0. Remove it, or give it to the "
+            "runs that train with sweep.together."
+        )
 
 
 def _modalities() -> dict[type[Task], type[Recipe]]:
