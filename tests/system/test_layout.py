@@ -16,6 +16,7 @@ LAYERS = [
     "core",
     "encodings",
     "models",
+    "pretrained",
     "tasks",
     "training",
     "checking",

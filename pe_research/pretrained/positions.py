@@ -1,0 +1,89 @@
+"""The transformers library's rope settings as our encodings, wherever the logits are equal."""
+
+import math
+from typing import Any
+
+from pe_research.core import Count, Positive, UsageError
+from pe_research.core.composition import Composed, compose
+from pe_research.core.options import Fraction, convert
+from pe_research.encodings.extension.dynamic_ntk import DynamicNtk
+from pe_research.encodings.extension.linear import Linear
+from pe_research.encodings.extension.llama3 import Llama3
+from pe_research.encodings.extension.yarn import Yarn
+from pe_research.encodings.sequence.learned import Learned
+from pe_research.encodings.sequence.rope import Rope
+from pe_research.pretrained.families import Family
+
+# For each rope type: our extension, and the options that both sides call the same.
+SCALINGS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "linear": (Linear, ("factor",)),
+    "dynamic": (DynamicNtk, ("factor",)),
+    "yarn": (Yarn, ("factor", "beta_fast", "beta_slow")),
+    "llama3": (Llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+}
+ORIGINAL = "original_max_position_embeddings"
+STATE_ORIGINAL = ("yarn", "llama3")  # For the others, max_position_embeddings is the L.
+
+
+def read_encoding(
+    family: Family, config: dict[str, Any], head_width: int, length: int
+) -> tuple[Composed, int]:
+    """The encoding, and the context length before any extension."""
+    if not family.rope_types:
+        return compose(Learned(max_position=length)), length
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(given, dict):
+        raise UsageError(f"its rope settings are {given!r}, and not an object.")
+    left = {key: value for key, value in given.items() if value is not None}
+    kind = left.pop("rope_type", left.pop("type", "default"))
+    if kind not in family.rope_types:
+        raise UsageError(
+            f"its rope type {kind!r} is not supported. For {family.model_type}, those that are "
+            f"supported are: {', '.join(family.rope_types)}."
+        )
+    rope = _rope(family, config, left, head_width)
+    stated = left.pop(ORIGINAL, length)  # The library too ignores it for the other types.
+    original = length
+    if kind in STATE_ORIGINAL:
+        original = convert(config.get(ORIGINAL, stated), Count, ORIGINAL)
+    parts = [rope]
+    if kind != "default":
+        extension, names = SCALINGS[kind]
+        if missing := [n for n in names if n not in left and not n.startswith("beta")]:
+            raise UsageError(f"its rope type {kind!r} lacks {missing[0]}.")
+        parts.append(extension(**{name: left.pop(name) for name in names if name in left}))
+    if isinstance(yarn := parts[-1], Yarn):
+        _require_same_yarn(yarn, rope, original, given, left)
+    if left:
+        raise UsageError(f"its rope setting {min(left)}={left[min(left)]!r} is not supported.")
+    return compose(*parts), original
+
+
+def _rope(family: Family, config: dict[str, Any], left: dict[str, Any], head_width: int) -> Rope:
+    """Takes its settings out of `left`."""
+    base = left.pop("rope_theta", config.get(family.base_key, 10_000.0))
+    key, default = family.share_key or ("partial_rotary_factor", 1.0)
+    share = left.pop("partial_rotary_factor", config.get(key))
+    share = convert(default if share is None else share, Fraction, key)
+    if share != 1 and not family.share_key:
+        raise UsageError(f"{family.model_type} does not support {key}={share}.")
+    width = int(head_width * share)
+    if width % 2 or not width:
+        raise UsageError(f"it rotates {width} channels of each head, and rope needs pairs.")
+    rotary_width = None if width == head_width else width
+    base = convert(base, Positive, family.base_key)
+    return Rope(base=base, layout="half", rotary_width=rotary_width)
+
+
+def _require_same_yarn(
+    yarn: Yarn, rope: Rope, length: int, given: dict[str, Any], left: dict[str, Any]
+) -> None:
+    """Takes settings out of `left` that only spell out what our YaRN does."""
+    if left.pop("truncate", None) is not True and "truncate" in given:
+        raise UsageError(f"its rope setting truncate={given['truncate']!r} is not supported.")
+    amplitude = left.get("attention_factor")
+    if isinstance(amplitude, float) and math.isclose(amplitude, 1 + 0.1 * math.log(yarn.factor)):
+        del left["attention_factor"]
+    # Outside these bounds the library's ramp can run backwards, and ours does not.
+    if not yarn.beta_slow <= length / (2 * math.pi) < yarn.beta_fast * rope.base**2:
+        raise UsageError(f"yarn has no ramp at a length of {length} and a base of {rope.base:g}.")
