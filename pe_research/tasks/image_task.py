@@ -1,6 +1,7 @@
 """The contract of a task for the ViT: batches of images and labels, made on the host."""
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -85,6 +86,19 @@ class ImageTask(Task):
 
 def generator(stream: Stream, seed: int, first: int) -> np.random.Generator:
     return np.random.default_rng([seed, first, *stream.encode()])
+
+
+def in_epochs(size: int, seed: int, numbers: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
+    """Which of `size` examples training takes as each of `numbers`. Each epoch has a new order."""
+    epochs, places = np.divmod(numbers, size)
+    for epoch in set(epochs.tolist()):
+        places[epochs == epoch] = _shuffled(size, seed, epoch)[places[epochs == epoch]]
+    return places
+
+
+@functools.lru_cache(maxsize=32)
+def _shuffled(size: int, seed: int, epoch: int) -> Int[np.ndarray, "size"]:
+    return generator("train", seed, epoch).permutation(size).astype(np.int32)
 
 
 def resized(

@@ -4,13 +4,12 @@ import dataclasses
 import functools
 
 import numpy as np
-from jaxtyping import Int
 
 from pe_research.core import UsageError
 from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.data.split_names import some
-from pe_research.tasks.image_task import ImageTask, Labelled, Stream, View, generator
+from pe_research.tasks.image_task import ImageTask, Labelled, Stream, View, generator, in_epochs
 from pe_research.tasks.vision.data import building, prepared
 from pe_research.tasks.vision.data.dataset import Batch, Dataset
 from pe_research.tasks.vision.data.folders import FolderRecords
@@ -95,21 +94,13 @@ class Images(ImageTask):
         return len(self._data.labels[stream])
 
     def batch(self, stream: Stream, seed: int, first: int, count: int, view: View) -> Labelled:
-        size = self.count(stream)
-        epochs, places = np.divmod(first + np.arange(count), size)
-        if stream == "train":
-            for epoch in set(epochs.tolist()):
-                places[epochs == epoch] = _shuffled(size, seed, epoch)[places[epochs == epoch]]
+        size, numbers = self.count(stream), first + np.arange(count)
+        places = in_epochs(size, seed, numbers) if stream == "train" else numbers % size
         shape = view.trained if view.growth == "canvas" else view.shown
         images = self._data.images(stream, places, shape)
         if shape != view.shown:
             images = _on_canvas(images, stream, seed, first, view)
         return Labelled(images, self._data.labels[stream][places, None])
-
-
-@functools.lru_cache(maxsize=32)
-def _shuffled(size: int, seed: int, epoch: int) -> Int[np.ndarray, "size"]:
-    return generator("train", seed, epoch).permutation(size).astype(np.int32)
 
 
 def _on_canvas(images: Batch, stream: Stream, seed: int, first: int, view: View) -> Batch:
