@@ -14,10 +14,11 @@ _FOR_IMAGES = {
     *("train.max_crop_aspect", "train.augment_repeats", "train.binary_loss"),
 }
 _FOR_BLOCKS = {"model.heads", "model.mlp_ratio", "model.dropout", "model.norm", "model.dtype"}
+_FOR_BLOCKS |= {"model.block", "model.head_width", "model.kv_heads"}
 
 UNUSED_KEYS = {
-    "encoder": {*_FOR_IMAGES, "train.resolution"},
+    "encoder": {*_FOR_IMAGES, "train.resolution", "model.prefix_lm"},
     "decoder": {*_FOR_IMAGES, "train.resolution"},
-    "vit": _FOR_SEQUENCES,
-    "field": _FOR_SEQUENCES | _FOR_IMAGES | _FOR_BLOCKS,
+    "vit": {*_FOR_SEQUENCES, "model.prefix_lm"},
+    "field": _FOR_SEQUENCES | _FOR_IMAGES | _FOR_BLOCKS | {"model.prefix_lm"},
 }

@@ -50,7 +50,7 @@ class Trial(NamedTuple):
     def floats(self) -> int:
         """Roughly, its parameters and attention weights, and the logits that a loss needs."""
         model, tokens = self.recipe.model_settings, self.recipe.tokens(self.size)
-        layer = model.heads * tokens**2 + 12 * model.width**2
+        layer = model.heads * tokens**2 + model.layer_weights
         per_id = model.width + (tokens if self.mode == "gradient" else 0)
         return model.layers * layer + self.recipe.large_vocab * per_id
 
@@ -85,8 +85,8 @@ def _trials(recipe: Recipe, settings: EvalSettings) -> list[Trial]:
     few, thin = 1 + max(named, default=0), min(model.width, 16 * model.heads)
 
     def copy(layers: int, width: int) -> Recipe:
-        changes: Any = {"layers": layers, "width": width, "dtype": "float32", "dropout": 0.0}
-        return dataclasses.replace(recipe, model_settings=dataclasses.replace(model, **changes))
+        exact = dataclasses.replace(model.resized(layers, width).without_dropout(), dtype="float32")
+        return dataclasses.replace(recipe, model_settings=exact)
 
     small, longest = copy(few, thin), max([trained[-1], *tested], key=recipe.tokens)
     # A wide model is tried at its full depth and at its full width, but not at both.

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from pe_research.core import cudnn
 from pe_research.core.call_checks import check_call
 from pe_research.core.context import Context
+from pe_research.core.dropout import dropout
 from pe_research.core.encoding import Encoding, Keys, Params, Queries, Scores
 from pe_research.core.padding import with_right_padding
 from pe_research.core.softmax_attention import softmax_attention
@@ -85,7 +86,7 @@ def _attend_in_blocks(
     ctx: Context,
 ) -> Attended:
     needs_weights = any(hook.needs_weights for hook in encoding.hooks.values())
-    can_fuse = not needs_weights and not ctx.keys.state.size
+    can_fuse = not needs_weights and not ctx.keys.state.size and not ctx.attention_dropout
     attend_rows = _attend_fused if fused and can_fuse else _attend_rows
     if query_block is None or query_block >= len(q):
         return attend_rows(encoding, params, q, k, v, ctx)
@@ -168,6 +169,9 @@ def _attend_rows(
     encoding: Encoding, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
 ) -> Attended:
     weights, v, ctx = attention_weights(encoding, params, q, k, v, ctx)
+    if ctx.attention_dropout:  # Keys go before heads, so that padding moves no draw.
+        by_row = weights.transpose(1, 2, 0)
+        weights = dropout(by_row, ctx.attention_dropout, "weights", ctx).transpose(2, 0, 1)
     out = jnp.einsum("hqk,khd->qhd", weights.astype(v.dtype), v)
     out = encoding.output(params, out + encoding.mix(params, weights, v, ctx), q, v, ctx)
     return Attended(out.astype(v.dtype), jnp.einsum("hqk,khf->qhf", weights, ctx.keys.state))

@@ -55,6 +55,12 @@ def params_of(part: Encoding, params: Params) -> Params:
     return {name.removeprefix(prefix): a for name, a in params.items() if name.startswith(prefix)}
 
 
+def with_documents(encoding: Encoding, ctx: Context) -> Context:
+    """The context whose `may_read` keeps apart the documents that the encoding's masks do."""
+    rules = tuple(part.may_read for part in parts_of(encoding, DocumentSeparator))
+    return ctx.replace(_document_rules=rules) if rules else ctx
+
+
 def _shared_hooks(a: Encoding, b: Encoding) -> dict[str, Hook]:
     return {name: hook for name, hook in a.hooks.items() if b.overrides(name)}
 
@@ -132,6 +138,7 @@ class Composed(Encoding):
         # A new grid is made before all else, so every other part must be told of it.
         for part in sorted(self.parts, key=lambda part: not part.overrides("regrid")):
             _check_layers(part, self.parts, setup.dims)
+            _check_recurrence(part, setup.dims)
             partners = tuple(other for other in self.parts if other is not part)
             check_part(part, dataclasses.replace(setup, partners=partners))
             in_order = setup.in_order and not _is_scheme(part)
@@ -164,8 +171,7 @@ class Composed(Encoding):
         """What the parts' hooks get."""
         if hook not in ("regrid", "positions") and not ctx.located and self.overrides("positions"):
             raise TypeError(f"{self.spec} chooses positions: pass it encoding.locate(...).")
-        rules = tuple(part.may_read for part in parts_of(self, DocumentSeparator))
-        return ctx.replace(_document_rules=rules) if rules else ctx
+        return with_documents(self, ctx)
 
     def _users(self, hook: str, params: Params) -> Iterator[tuple[Encoding, Params]]:
         # A document mask goes last, so that no other mask can reopen what it hides.
@@ -208,6 +214,11 @@ def check_part(part: Encoding, setup: Setup) -> None:
     """Raises `UsageError` if the model, the tags or a partner rule the method out."""
     if part.causal_only and not setup.dims.causal:
         raise UsageError(f"{part.name} needs causal attention. Set model.kind to 'decoder'.")
+    if part.causal_only and setup.dims.prefix_lm:
+        raise UsageError(
+            f"{part.name} needs causal attention, and with model.prefix_lm a token of the prompt "
+            "sees later ones. Keep one."
+        )
     if missing := [tag for tag in part.needs_tags if tag not in setup.tags]:
         raise UsageError(
             f"{part.name} needs the tag {missing[0]!r} on each token, which this task does not "
@@ -270,6 +281,30 @@ def _check_layers(part: Encoding, parts: tuple[Encoding, ...], dims: Dims) -> No
         raise UsageError(
             f"{part.name} names layer {max(part.layers)}, but the model's layers are 0 to "
             f"{dims.layers - 1}."
+        )
+
+
+def _check_recurrence(part: Encoding, dims: Dims) -> None:
+    """A recurrent layer calls no hook of attention, and obeys no mask but that of documents."""
+    recurrent, own = set(dims.recurrent_layers), set(part.layers or range(dims.layers))
+    hooks = {name for name, hook in part.hooks.items() if hook.in_layers} - {"block"}
+    if not hooks or not own & recurrent or isinstance(part, DocumentSeparator):
+        return
+    if own <= recurrent:
+        raise UsageError(
+            f"{part.name} acts in attention, and the layers {sorted(own)} are recurrent. Leave "
+            "some out of the block's delta_layers, or use the encoding none, or one such as "
+            "learned that acts on the input."
+        )
+    if part.layers:
+        raise UsageError(
+            f"{part.name} acts in attention, and layer {min(own & recurrent)} is recurrent. Take "
+            "it out of the option `layers`."
+        )
+    if "mask" in hooks and (part.needs_tags or part.overrides("positions")):
+        raise UsageError(
+            f"{part.name} decides which tokens may see which, and a recurrent layer would read "
+            "them all in order. Remove the block's delta_layers, or use another encoding."
         )
 
 

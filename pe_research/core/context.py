@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from pe_research.core.example import Example
-from pe_research.core.options import Count, Options
+from pe_research.core.options import Count, Natural, Options, Positive
 from pe_research.core.shapes import require_shapes
 from pe_research.core.taps import Point, Tap, Value
 from pe_research.errors import UsageError
@@ -26,8 +26,13 @@ class Dims(Options):
 
     width: Count
     heads: Count
+    head_width: Natural = 0  # 0 stands for width / heads.
     layers: Count = 1
     causal: bool = False
+    prefix_lm: bool = False  # Whether a causal model sees the whole prompt from every token.
+    recurrent_layers: tuple[Natural, ...] = ()  # They have no attention.
+    query_gain: Positive = 1.0  # What q has been multiplied by, for an unusual attention scale.
+    table_scale: Positive = 1.0  # The deviation that suits a new table, which is added to tokens.
     axes: Count = 1
     train_tokens: Count = 512  # Slots in the longest training example.
     pretrain_tokens: Count | None = None  # Likewise, before any fine-tuning.
@@ -37,12 +42,18 @@ class Dims(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width % self.heads:
+        if self.width % self.heads and not self.head_width:
             raise UsageError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
+        object.__setattr__(self, "head_width", self.head_width or self.width // self.heads)
 
     @property
-    def head_width(self) -> int:
-        return self.width // self.heads
+    def attention_width(self) -> int:
+        """That of all heads together, which need not be the model's."""
+        return self.heads * self.head_width
+
+    @property
+    def sees_later_keys(self) -> bool:
+        return self.prefix_lm or not self.causal
 
     @property
     def original_length(self) -> int:
@@ -87,7 +98,8 @@ class Context:
     grid: tuple[int, ...] | None = None  # For images: the rows and the columns of patches.
     located: bool = False  # Whether `Encoding.locate` has filled in the positions.
     is_reread: bool = False  # Whether every `Rereading` has run.
-    kernels: Float[Array, "2 D D"] | None = None  # The layer's query and key projections.
+    attention_dropout: float = 0.0  # The rate for this layer's attention weights.
+    kernels: Float[Array, "2 D F"] | None = None  # Your own model's query and key projections.
     # If the tokens were reordered, the slot that each came from. A tag for pairs of tokens needs
     # it, since only its first axis was reordered.
     origin: Int[Array, "K"] | None = None
@@ -96,6 +108,7 @@ class Context:
     _rows: tuple[Any, int] | None = None  # The first query's slot, and the number of queries.
     _visible: Bool[Array, "Q K"] | None = None
     _distance: Float[Array, "Q K A"] | None = None
+    _projector: Callable[[Array], Array] | None = None
     _tap: Tap | None = None
 
     @classmethod
@@ -190,6 +203,8 @@ class Context:
         if self._visible is not None:
             return self._visible
         in_past = self.keys.index <= self.select(self.keys.index)[:, None]
+        if self.dims.prefix_lm:
+            in_past |= self.keys.index < self.answer_start
         return self.keys.valid & (in_past | (not self.dims.causal))
 
     @property
@@ -251,6 +266,8 @@ class Context:
 
     def project(self, x: Float[Array, "T D"]) -> Float[Array, "2 T H Dh"]:
         """The queries and the keys that this layer would make of `x`."""
+        if self._projector:
+            return self._projector(x)
         if self.kernels is None:
             raise TypeError("The layer's projections are needed: pass ctx.replace(kernels=...).")
         return (x @ self.kernels).reshape(2, len(x), self.dims.heads, -1)

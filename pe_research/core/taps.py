@@ -12,10 +12,10 @@ Point = Literal[
     "tokens",  # The embedded tokens or patches, before the encoding has touched them.
     "positions",  # What the encoding is shown: at the input, and then in each layer.
     "stream",  # The input of the first block, and then the output of each.
-    "attention",  # The `Call` of each layer.
+    "attention",  # The `Call` of each layer that is not recurrent.
     "hooked",  # q and k after the `qkv` hook. It lies inside a loop, so it is not recorded.
     "attention_output",  # After the output projection, before the residual sum.
-    "neurons",  # The MLP's hidden layer, after its ReLU.
+    "neurons",  # The MLP's hidden layer, after its activation.
 ]
 Value = TypeVar("Value")
 Tap = Callable[[Point, Any], Any]

@@ -59,7 +59,7 @@ def tests_for(recipe: Recipe, settings: EvalSettings) -> EvalSettings:
 
 def plain(recipe: Recipe) -> Recipe:
     """One layer with no encoding. It shows how a task is tested and scored, for all encodings."""
-    shallow = dataclasses.replace(recipe.model_settings, layers=1)
+    shallow = recipe.model_settings.resized(1, recipe.model_settings.width)
     train = dataclasses.replace(recipe.train, only=())
     return dataclasses.replace(recipe.without_encoding, model_settings=shallow, train=train)
 
@@ -101,7 +101,9 @@ class Prober:
 
     def declared_version(self) -> Entries:
         parts = [self._recipe.task, *compose(self._recipe.encoding).parts]
-        return {part.name: str(part.version) for part in parts}
+        block = self._recipe.model_settings.design
+        named = {part.name: part for part in parts} | {f"block {block.name}": block}
+        return {name: str(part.version) for name, part in named.items()}
 
     def data(self) -> Entries:
         """The first training batches and the last."""

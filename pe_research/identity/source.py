@@ -45,7 +45,7 @@ def package_digest() -> str:
 
 def source_digest(recipe: Recipe) -> str:
     """The package's, then that of any plug-ins in the recipe, and after a / that of their data."""
-    parts = [recipe, recipe.task, *compose(recipe.encoding).parts]
+    parts = [recipe, recipe.task, recipe.model_settings.design, *compose(recipe.encoding).parts]
     # A plug-in's module is named after its contents.
     used = sorted({cls.__module__ for part in parts for cls in type(part).__mro__} & {*PLUGINS})
     code = package_digest() + (

@@ -17,7 +17,8 @@ from jaxtyping import Array, Float
 from pe_research.core import Context, Example, Keys, Params, Queries, Scores, UsageError
 from pe_research.core.composition import Composed, compose
 from pe_research.models.answering import Model, Weights
-from pe_research.models.block import Block
+from pe_research.models.layer import TransformerLayer
+from pe_research.models.parts import Activation
 from pe_research.models.transformer import Transformer
 
 # Hooks for which there is no rule.
@@ -77,19 +78,27 @@ class _Gated(Composed):
         return _halved(out)
 
 
-def _with_fixed_divisor(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _by_rule(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     """Intercepts every Flax layer, since one with no rule would lose relevance unseen."""
-    norm = context.module
-    if isinstance(norm, Transformer | Block | nn.Dense) or context.method_name != "__call__":
+    layer = context.module
+    if (
+        isinstance(layer, Transformer | TransformerLayer | nn.Dense)
+        or context.method_name != "__call__"
+    ):
         return call(*args, **kwargs)
-    if not (isinstance(norm, nn.LayerNorm) and norm.use_scale and norm.use_bias):
+    if isinstance(layer, Activation):  # Relevance passes it whole (Achtibat et al. 2024).
+        x, *value = args
+        active = x * _fixed(call(x) / jnp.where(x == 0, 1, x))
+        return _halved(active * value[0]) if value else active
+    if type(layer) not in (nn.LayerNorm, nn.RMSNorm):
         raise UsageError(
-            f"pe_lrp has no relevance rule for the {type(norm).__name__} {norm.name}. Add one in "
+            f"pe_lrp has no relevance rule for the {type(layer).__name__} {layer.name}. Add one in "
             "pe_research/inspection/relevance.py, or choose other diagnostics with --only."
         )
-    centred, own = args[0] - args[0].mean(-1, keepdims=True), norm.variables["params"]
-    divisor = jnp.sqrt(jnp.mean(centred**2, -1, keepdims=True) + norm.epsilon)
-    return centred / _fixed(divisor) * own["scale"] + own["bias"]
+    x, own = args[0], layer.variables.get("params", {})
+    x = x - x.mean(-1, keepdims=True) if isinstance(layer, nn.LayerNorm) else x
+    divisor = jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + layer.epsilon)
+    return x / _fixed(divisor) * own.get("scale", 1) + own.get("bias", 0)
 
 
 def relevance(model: Model, weights: Weights, example: Example, ctx: Context) -> dict[str, Array]:
@@ -104,7 +113,7 @@ def relevance(model: Model, weights: Weights, example: Example, ctx: Context) ->
     def logit(gates: Any, weights: Weights) -> Float[Array, ""]:
         gated = _Gated(compose(model.encoding).parts, gates)
         changed = dataclasses.replace(model, settings=settings, encoding=gated, query_block=None)
-        with nn.intercept_methods(_with_fixed_divisor):
+        with nn.intercept_methods(_by_rule):
             return changed.logits(weights, example, ctx, 1)[0].max()
 
     gates = dict.fromkeys(["content", "added", "rotated", "biased"], jnp.ones(size))
@@ -116,6 +125,6 @@ def relevance(model: Model, weights: Weights, example: Example, ctx: Context) ->
         "logit": value,
         "content": found["content"],
         "position": found["added"] + found["rotated"] + found["biased"],
-        "biases": jnp.array([share for path, share in shares if is_bias(path)]).sum(),
+        "biases": jnp.sum(jnp.array([share for path, share in shares if is_bias(path)])),
         "softmax": found["weights"] - found["logits"],
     }

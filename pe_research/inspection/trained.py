@@ -80,7 +80,7 @@ class TrainedModel:
 
     @property
     def _model(self) -> Model:
-        settings = dataclasses.replace(self._recipe.model_settings, dropout=0.0)
+        settings = self._recipe.model_settings.without_dropout()
         return dataclasses.replace(self._recipe.model, settings=settings, query_block=_QUERY_BLOCK)
 
     def __repr__(self) -> str:

@@ -1,7 +1,8 @@
-"""The encoder, decoder and ViT, on one block. Flax is used only here, and no encoding is named."""
+"""The encoder, decoder and ViT, and their blocks. No encoding is named here."""
 
 from pe_research.models.answering import Model, Weights, build_model
+from pe_research.models.block import Block, Layer
 from pe_research.models.settings import ModelSettings
 from pe_research.models.vision import ViT
 
-__all__ = ["Model", "ModelSettings", "ViT", "Weights", "build_model"]
+__all__ = ["Block", "Layer", "Model", "ModelSettings", "ViT", "Weights", "build_model"]

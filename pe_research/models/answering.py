@@ -57,6 +57,9 @@ class Model(abc.ABC):
     train_grid: tuple[int, ...] | None = None
     module: type[Transformer] = Transformer
     tag_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Of one token's real-valued tags.
+    marker: int | None = (
+        None  # An id of the vocabulary that serves as `blank`, in place of a new one.
+    )
 
     @property
     def dims(self) -> Dims:
@@ -66,8 +69,14 @@ class Model(abc.ABC):
 
     @property
     def blank(self) -> int:
-        """The one input id that the task does not use."""
-        return self.input_vocab
+        """The one input id that the task does not use, unless `marker` is set."""
+        return self._symbols if self.marker is None else self.marker
+
+    @property
+    def _symbols(self) -> int:
+        """The table has a row for each answer token too, if those are read or the head is tied."""
+        has_answers = self.settings.kind == "decoder" or self.settings.design.tied
+        return max(self.input_vocab, self.output_vocab) if has_answers else self.input_vocab
 
     @property
     def network(self) -> Transformer | Ensembled:
@@ -76,7 +85,7 @@ class Model(abc.ABC):
 
     @property
     def _transformer(self) -> Transformer:
-        sizes = self.blank + 1, self.output_vocab, self.query_block
+        sizes = self._symbols + (self.marker is None), self.output_vocab, self.query_block
         return self.module(self.settings, self.encoding, *sizes, self.remat)
 
     def init(self, key: PRNGKeyArray) -> Weights:
@@ -189,10 +198,6 @@ class Decoder(Model):
     protocol = "greedy"
     separators = 1
 
-    @property
-    def blank(self) -> int:
-        return max(self.input_vocab, self.output_vocab)
-
     def logits(
         self, weights: Weights, example: Example, ctx: Context, slots: int
     ) -> Float[Array, "slots classes"]:
@@ -204,7 +209,7 @@ class Decoder(Model):
     ) -> Callable[[Int[Array, ""]], Float[Array, "classes"]]:
         ctx = self.reread(weights, ctx)
         body, wanted = self._transformer.clone(headless=True), (example.answer_start - 1, slots)
-        last: Any = head(self.settings, self.output_vocab).bind({"params": weights["head"]})
+        last = functools.partial(head, self.settings, self.output_vocab, weights)
         if ensemble := ensemble_in(self.encoding):
             finals = Ensembled(body, ensemble).each(weights, ctx, None, wanted)[0]
             return lambda slot: ensemble.combine(last(finals[:, slot, None]))[0]

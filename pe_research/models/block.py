@@ -1,107 +1,211 @@
-"""The Transformer block that every model is made of, and its layers."""
+"""The block contract: options over shared parts, and the methods that arrange those parts."""
 
+import dataclasses
+import difflib
 import math
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Float
 
-from pe_research.core import Context, Encoding, Params, attend, derive
-from pe_research.models.settings import ModelSettings
+from pe_research.core import Context, Dims, Natural, Positive, UsageError
+from pe_research.core.options import Parsed, Rate, convert
+from pe_research.core.spec import Named
+from pe_research.models import initializers
+from pe_research.models.initializers import Init
+from pe_research.models.parts import GATED, Activation, Mlp, product
 
-# One layer's KV cache. It holds raw keys and values, which hooks transform anew at each use.
-LayerCache = dict[str, Array]
-
-
-def dense(inputs: int, outputs: int, dtype: str, name: str, bias: bool = True) -> nn.Dense:
-    """Initialised as in the randomized-encodings study."""
-    # Flax's default widens the distribution to make up for its truncation; the study does not.
-    init = nn.initializers.truncated_normal(1 / math.sqrt(inputs))
-    return nn.Dense(
-        outputs, use_bias=bias, kernel_init=init, dtype=dtype, dot_general=_product, name=name
-    )
+Stream = Float[Array, "Q D"]
+NormAt = Literal["post", "pre", "both"]
 
 
-def _product(x: Float[Array, "... I"], kernel: Float[Array, "I O"], *_: Any, **__: Any) -> Array:
-    """`x @ kernel`, in the form whose gradient XLA gives to its fast CPU library in a loop."""
-    return jnp.inner(x, kernel.T)
+def _scale(value: Any, name: str) -> str | float:
+    if isinstance(value, str):
+        return convert(value, Literal["sqrt", "none"], name)
+    return "none" if (value := convert(value, Positive, name)) == 1 else value
 
 
-def layer_norm(dtype: str, name: str) -> nn.LayerNorm:
-    return nn.LayerNorm(epsilon=1e-5, dtype=dtype, name=name)
+def _layers(value: Any, name: str) -> str | tuple[int, ...]:
+    if isinstance(value, str):
+        return convert(value, Literal["all"], name)
+    return tuple(sorted(set(convert(value, tuple[Natural, ...], name))))
 
 
-def dropout(x: Float[Array, "Q D"], rate: float, site: str, ctx: Context) -> Float[Array, "Q D"]:
-    """Dropout keyed by slot, so that padding, query blocks and the KV cache change no mask."""
-    if rate == 0:
-        return x
-    key = derive(ctx.example_key, f"dropout {site} {ctx.layer}")
-
-    def kept(index: Array) -> Array:
-        return jax.random.bernoulli(derive(key, index), 1 - rate, x.shape[1:])
-
-    return jnp.where(jax.vmap(kept)(ctx.queries.index), x / (1 - rate), 0)
+# "sqrt" is the usual square root of a size, and "none" is 1.
+Scale = Annotated[Literal["sqrt", "none"] | float, Parsed(_scale)]
+Layers = Annotated[Literal["all"] | tuple[int, ...], Parsed(_layers)]
 
 
-class Block(nn.Module):
-    settings: ModelSettings
-    encoding: Encoding
-    query_block: int | None
+def factor(scale: Scale, usual: float) -> float:
+    return usual if scale == "sqrt" else 1.0 if scale == "none" else scale
 
-    @nn.compact
-    def __call__(
-        self,
-        x: Float[Array, "Q D"],
-        state: Float[Array, "Q H F"],
-        params: Params,
-        ctx: Context,
-        cache: LayerCache | None,
-        wanted: tuple[ArrayLike, int] | None,
-    ) -> tuple[Float[Array, "Q D"], Float[Array, "Q H F"], LayerCache]:
-        """Computes the rows of `ctx`, and takes any others from the KV cache.
 
-        `wanted`, a start and a count, narrows the rows that come out.
-        """
-        encoding, dtype, rate = self.encoding, self.settings.dtype, self.settings.dropout
-        width, hidden = self.settings.width, self.settings.width * self.settings.mlp_ratio
-        pre_norm = self.settings.norm == "pre"
-        norm1, norm2 = layer_norm(dtype, "norm1"), layer_norm(dtype, "norm2")
-        records: LayerCache = {}
+class Layer(Protocol):
+    """What a block is handed in each layer. Flax layers of your own may be made beside these."""
 
-        def record(name: str, rows: Array) -> Any:
-            """The cached array of the whole sequence, with the new rows written in."""
-            if cache is not None:
-                first = ctx.queries.index[0]
-                rows = jax.lax.dynamic_update_slice_in_dim(cache[name], rows, first, axis=0)
-            records[name] = rows
-            return rows
+    @property
+    def ctx(self) -> Context:
+        """Its `queries` are the rows of the stream. In decoding there is only one."""
 
-        def heads(name: str, h: Array) -> Array:
-            projected = dense(width, width, dtype, name, bias=False)(h)
-            return projected.reshape(len(h), self.settings.heads, -1)
+    @property
+    def hidden(self) -> int:
+        """The MLP's width: `model.width` times `model.mlp_ratio`."""
 
-        if encoding.overrides("block"):
-            x = ctx.select(encoding.block(params, record("stream", x), ctx)).astype(dtype)
-        h = norm1(x) if pre_norm else x
-        addressed = encoding.qk_input(params, h, ctx).astype(dtype)
-        k, v = record("k", heads("key", addressed)), record("v", heads("value", h))
-        ctx = ctx.with_keys(x=record("x", h), state=record("state", state))
-        if wanted is not None:
-            x, addressed = (jax.lax.dynamic_slice_in_dim(a, *wanted) for a in (x, addressed))
-            ctx = ctx.rows(*wanted)
+    def norm(self, x: Stream, name: str) -> Stream:
+        """The block's kind of norm, with parameters of its own."""
 
-        q = heads("query", addressed)
-        kernels = [self.variables["params"][name]["kernel"] for name in ("query", "key")]
-        ctx = ctx.replace(kernels=jnp.stack(kernels))
-        attended = attend(encoding, params, q, k, v, ctx, self.query_block, fused=True, check=False)
-        out = dense(width, width, dtype, "out", bias=False)(attended.out.reshape(len(x), width))
-        x = x + dropout(ctx.tap("attention_output", out), rate, "attention", ctx)
-        x = x if pre_norm else norm1(x)
+    def dense(self, x: Float[Array, "Q I"], outputs: int, name: str, bias: bool) -> Array:
+        """A dense layer with the block's initialization, in the model's precision."""
 
-        h = nn.relu(dense(width, hidden, dtype, "mlp_in")(norm2(x) if pre_norm else x))
-        out = dense(hidden, width, dtype, "mlp_out")(ctx.tap("neurons", h))
-        x = x + dropout(out, rate, "mlp", ctx)
-        x = x if pre_norm else norm2(x)
-        return x, encoding.update_state(params, attended.state, out, ctx), records
+    def attention(self, h: Stream) -> Stream:
+        """Attention through the encoding, or the recurrent mixer. Call it once."""
+
+    def mlp(self, h: Stream) -> Stream:
+        """The block's `feed_forward`, with its dropout. Call it at most once."""
+
+    def neurons(self, h: Float[Array, "Q F"]) -> Float[Array, "Q F"]:
+        """Marks the MLP's hidden layer, for its dropout and for `inspect`."""
+
+    def whole(self, rows: Float[Array, "Q F"], name: str) -> Float[Array, "K F"]:
+        """An array with a row for every token, of which the KV cache supplies the others."""
+
+    def kept(self, x: Stream) -> Stream:
+        """The rows that `attention` returns. They are all the rows in a `forward` of your own."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Block(Named):
+    """A subclass gives options other defaults, adds its own, or overrides a method."""
+
+    paper: ClassVar[str] = ""
+    drops_plain_tokens: ClassVar[bool] = True  # Even if the encoding adds nothing to them.
+    one_pass_variance: ClassVar[bool] = False  # E[x^2] - E[x]^2, which large activations spoil.
+
+    norm: Literal["layer", "rms"] = "layer"
+    norm_at: NormAt = "pre"
+    norm_eps: Positive = 1e-5
+    norm_bias: bool = True
+    qk_norm: bool = False
+    mlp: Mlp = "relu"
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    head_bias: bool = False
+    tied: bool = False
+    parallel: bool = False
+    attention_scale: Scale = "sqrt"
+    embedding_scale: Scale = "none"
+    head_scale: Scale = "none"
+    layer_scale: Positive | None = None
+    input_dropout: Rate | None = None  # In these three, None stands for `model.dropout`.
+    attention_dropout: Rate | None = 0.0
+    mlp_dropout: Rate | None = 0.0
+    init: Init = "normal"
+    init_std: Positive = 0.02
+    embedding_std: Positive | None = None
+    delta_layers: Layers = ()
+    delta_taps: Natural = 4
+    delta_negative: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        idle = {
+            "with norm='rms'": ("norm_bias",) if self.norm == "rms" else (),
+            "with mlp='none'": ("mlp_bias", "mlp_dropout", "parallel") * (self.mlp == "none"),
+            f"with init={self.init!r}": ("init_std",) * (self.init not in initializers.WITH_STD),
+            "without delta_layers": () if self.delta_layers else ("delta_taps", "delta_negative"),
+        }
+        for situation, names in idle.items():
+            self.refuse(names, situation)
+
+    def refuse(self, names: tuple[str, ...], situation: str) -> None:
+        """Raises `UsageError` if any of these options was given."""
+        if given := self.changed().keys() & set(names):
+            raise UsageError(
+                f"{self.name}'s option {min(given)} has no effect {situation}. Remove it."
+            )
+
+    @classmethod
+    def declaration_fault(cls) -> str:
+        for name, member in vars(cls).items():
+            if name in Block.__dataclass_fields__ and name in Block().__dict__:
+                if name not in vars(cls).get("__annotations__", {}):
+                    return f"`{name} = {member!r}` needs a type, or it sets no default"
+            elif callable(member) and not hasattr(Block, name):
+                unused = [m for m in _METHODS if getattr(cls, m) is getattr(Block, m)]
+                if close := difflib.get_close_matches(name, unused, n=1, cutoff=0.75):
+                    return f"`{name}` is never called. Did you mean `{close[0]}`? If not, rename it"
+        return ""
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Block, method)
+
+    # The methods that a block may override.
+
+    def forward(self, x: Stream, layer: Layer) -> Stream:
+        """One layer: the residual stream in, and the residual stream out."""
+
+        def before(x: Stream, name: str) -> Stream:
+            return x if self.norm_at == "post" else layer.norm(x, name)
+
+        def after(x: Stream, name: str) -> Stream:
+            if self.norm_at == "pre":
+                return x
+            return layer.norm(x, name if self.norm_at == "post" else f"post_{name}")
+
+        attended = layer.attention(before(x, "norm1"))
+        x = layer.kept(x)
+        if self.mlp == "none":
+            return after(x + attended, "norm1")
+        if self.parallel:
+            return after(x + attended + layer.mlp(before(x, "norm2")), "norm1")
+        x = after(x + attended, "norm1")
+        return after(x + layer.mlp(before(x, "norm2")), "norm2")
+
+    def feed_forward(self, h: Stream, layer: Layer) -> Stream:
+        """The MLP."""
+        names = ("mlp_gate", "mlp_in") if self.mlp in GATED else ("mlp_in",)
+        inputs = [layer.dense(h, layer.hidden, name, self.mlp_bias) for name in names]
+        neurons = layer.neurons(Activation(self.mlp)(*inputs))
+        return layer.dense(neurons, h.shape[-1], "mlp_out", self.mlp_bias)
+
+    def normalizer(self, dtype: str, name: str) -> nn.Module:
+        """A norm over the last axis: in the layers, on q and k, and before the head."""
+        if self.norm == "rms":
+            return nn.RMSNorm(self.norm_eps, dtype, name=name)
+        how: Any = {"use_bias": self.norm_bias, "use_fast_variance": self.one_pass_variance}
+        return nn.LayerNorm(self.norm_eps, dtype, name=name, **how)
+
+    def initializer(self, name: str, inputs: int, dims: Dims) -> nn.initializers.Initializer:
+        """For the kernel of the dense layer `name`, such as `query`, `mlp_out` or `head`."""
+        return initializers.for_matrix(self.init, self.init_std, name, inputs, dims)
+
+    # What models call.
+
+    def dense(
+        self, inputs: int, outputs: int, name: str, bias: bool, dims: Dims, dtype: str = "float32"
+    ) -> nn.Dense:
+        inits: Any = {
+            "kernel_init": self.initializer(name, inputs, dims),
+            "bias_init": initializers.for_bias(self.init, inputs),
+        }
+        return nn.Dense(outputs, bias, dtype, dot_general=product, name=name, **inits)
+
+    def token_initializer(self, dims: Dims) -> nn.initializers.Initializer:
+        normal = (
+            nn.initializers.truncated_normal if self.init == "study" else nn.initializers.normal
+        )
+        return normal(self._token_std(dims))
+
+    def token_gain(self, dims: Dims) -> float:
+        return factor(self.embedding_scale, math.sqrt(dims.width))
+
+    def table_scale(self, dims: Dims) -> float:
+        """Tables of positions start as large as the tokens, except in the study's model."""
+        return 1.0 if self.init == "study" else self._token_std(dims) * self.token_gain(dims)
+
+    def _token_std(self, dims: Dims) -> float:
+        return self.embedding_std or initializers.token_std(self.init, self.init_std, dims)
+
+
+_METHODS = ("forward", "feed_forward", "normalizer", "initializer")

@@ -1,17 +1,35 @@
 """The `model` section of a config."""
 
+import contextlib
 import dataclasses
-from typing import Literal
+import fractions
+import functools
+import math
+from typing import Annotated, Any, Literal, Self
 
-from pe_research.core import Count, Dims, Encoding, Size, UsageError
-from pe_research.core.options import Options, Rate
+from pe_research.core import Count, Dims, Encoding, Positive, Size, UsageError
+from pe_research.core.options import Options, Parsed, Rate, convert
+from pe_research.models.block import Block, NormAt, factor
+from pe_research.models.blocks import parse_block
+from pe_research.models.parts import GATED
 
 _MOST_WEIGHTS = 2 * 10**9
 _SPACES = {"encoder": "sequences", "decoder": "sequences", "vit": "grids", "field": "fields"}
+_DROPOUTS = ("input_dropout", "attention_dropout", "mlp_dropout")
+_FOR_TOKENS = ("tied", "embedding_scale", "embedding_std", "head_scale")
+_FOR_ATTENTION = ("qk_norm", "qkv_bias", "attention_scale", "attention_dropout")
 
 
 def kinds_for(encoding: Encoding) -> list[str]:
     return [kind for kind, space in _SPACES.items() if space in encoding.works_on]
+
+
+def _ratio(value: Any, name: str) -> float:
+    if isinstance(value, str) and len(value) < 40 and "e" not in value.lower():
+        with contextlib.suppress(ValueError, ZeroDivisionError):
+            value = float(fractions.Fraction(value.replace(" ", "")))
+    value = convert(value, Positive, name)
+    return int(value) if value.is_integer() else value  # Run ids would tell 2 from 2.0.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,33 +40,126 @@ class ModelSettings(Options):
     layers: Count = 5
     width: Count = 64
     heads: Count = 8
-    mlp_ratio: Count = 4
+    mlp_ratio: Annotated[float, Parsed(_ratio)] = 4
     dropout: Rate = 0.1
-    norm: Literal["post", "pre"] = "post"
+    norm: NormAt | None = None  # By default, where the block has it.
     dtype: Literal["float32", "bfloat16"] = "float32"
     patch: Size = 4
     pool: Literal["mean", "class"] = "mean"
+    block: str = "study"
+    head_width: Count | None = None
+    kv_heads: Count | None = None
+    prefix_lm: bool = False
+    # A field, so that no compiled program is shared by two versions of a plug-in's block.
+    design: Block = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width % self.heads and self.kind != "field":
-            raise UsageError(
-                f"model.width ({self.width}) must be a multiple of model.heads ({self.heads})."
-            )
-        weights = self.layers * (4 + 2 * self.mlp_ratio) * self.width**2
-        if weights > _MOST_WEIGHTS:
+        design = parse_block(self.block)
+        norm = None if self.norm == design.norm_at else self.norm
+        for name, value in {"design": design, "block": design.spec, "norm": norm}.items():
+            object.__setattr__(self, name, value)
+        if self.kind != "field":
+            self._check_sizes()
+            self._check_block()
+        if (weights := self.layers * self.layer_weights) > _MOST_WEIGHTS:
             raise UsageError(
                 f"The model would have {weights:,} weights, and the limit is {_MOST_WEIGHTS:,}, "
                 "since each must fit on one device. Lower model.width or model.layers."
             )
 
+    def _check_sizes(self) -> None:
+        if self.width % self.heads and not self.head_width:
+            raise UsageError(
+                f"model.width ({self.width}) must be a multiple of model.heads ({self.heads}), "
+                "unless model.head_width is set."
+            )
+        if self.heads % (self.kv_heads or 1):
+            raise UsageError(
+                f"model.heads ({self.heads}) must be a multiple of model.kv_heads "
+                f"({self.kv_heads})."
+            )
+        if round(self.width * self.mlp_ratio) < 1:
+            raise UsageError(f"model.mlp_ratio ({self.mlp_ratio}) leaves no neuron. Raise it.")
+
+    def _check_block(self) -> None:
+        design, recurrent = self.design, self.recurrent_layers
+        if self.norm and "norm_at" in design.changed():
+            raise UsageError(f"model.norm ({self.norm}) contradicts {design.spec}. Keep one.")
+        if self.kind == "vit":
+            design.refuse(_FOR_TOKENS, "in a vit, which has no table of tokens")
+        if design.mlp == "none":
+            self._refuse(("mlp_ratio",), f"with {design.spec}, which has no MLP")
+        if recurrent and self.kind != "decoder":
+            raise UsageError(
+                f"{design.spec} has recurrent layers, which read from left to right. Set "
+                "model.kind to 'decoder'."
+            )
+        if recurrent and max(recurrent) >= self.layers:
+            raise UsageError(
+                f"{design.spec} names layer {max(recurrent)}, but the model's layers are 0 to "
+                f"{self.layers - 1}."
+            )
+        if len(recurrent) == self.layers:
+            design.refuse(_FOR_ATTENTION, "when every layer is recurrent")
+            self._refuse(("kv_heads", "prefix_lm"), "when every layer is recurrent")
+
+    def _refuse(self, names: tuple[str, ...], situation: str) -> None:
+        if given := self.changed().keys() & set(names):
+            raise UsageError(f"model.{min(given)} has no effect {situation}. Remove it.")
+
+    @functools.cached_property
+    def arranged(self) -> Block:
+        """The block, with its norms where `norm` puts them."""
+        return dataclasses.replace(self.design, norm_at=self.norm or self.design.norm_at)
+
     @property
+    def hidden(self) -> int:
+        return 0 if self.design.mlp == "none" else round(self.width * self.mlp_ratio)
+
+    @property
+    def recurrent_layers(self) -> tuple[int, ...]:
+        layers = self.design.delta_layers
+        return tuple(range(self.layers)) if layers == "all" else layers
+
+    @property
+    def layer_weights(self) -> int:
+        """Those in the matrices of a layer with attention. A recurrent layer has about as many."""
+        head_width = self.head_width or self.width / self.heads
+        attention = 2 * head_width * (self.heads + (self.kv_heads or self.heads))
+        return round(self.width * (attention + self.hidden * (2 + (self.design.mlp in GATED))))
+
+    def rate(self, option: float | None) -> float:
+        """The dropout rate that one of the block's options stands for."""
+        return self.dropout if option is None else option
+
+    def without_dropout(self) -> Self:
+        own = {name: None for name in _DROPOUTS if getattr(self.design, name)}
+        return self._with_block(own, dropout=0.0)
+
+    def resized(self, layers: int, width: int) -> Self:
+        """A smaller model for trials, in which every layer has attention."""
+        plain = {name: getattr(Block, name) for name in vars(Block()) if name.startswith("delta_")}
+        return self._with_block(plain, layers=layers, width=width)
+
+    def _with_block(self, options: dict[str, Any], **changes: Any) -> Self:
+        block = dataclasses.replace(self.design, **options).spec
+        return dataclasses.replace(self, block=block, **changes)
+
+    @functools.cached_property
     def dims(self) -> Dims:
-        return Dims(
+        is_field = self.kind == "field"
+        dims = Dims(
             width=self.width,
-            heads=1 if self.kind == "field" else self.heads,
+            heads=1 if is_field else self.heads,
+            head_width=self.head_width or 0,
             layers=self.layers,
             causal=self.kind == "decoder",
+            prefix_lm=self.prefix_lm,
+            recurrent_layers=self.recurrent_layers,
             axes=2 if self.kind == "vit" else 1,
             class_token=self.pool == "class",
         )
+        usual = 1 / math.sqrt(dims.head_width)
+        gain = factor(self.design.attention_scale, usual) / usual
+        return dataclasses.replace(dims, query_gain=gain, table_scale=self.design.table_scale(dims))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from pe_research.core import Context, Encoding, Params
-from pe_research.models.block import Block, LayerCache, dense, dropout, layer_norm
+from pe_research.core.dropout import dropout
+from pe_research.models.block import factor
+from pe_research.models.layer import LayerCache, TransformerLayer
 from pe_research.models.settings import ModelSettings
 
 Cache = list[LayerCache]
@@ -41,27 +44,47 @@ class Transformer(nn.Module):
         params = encoding.params_at(tree, None)
         at_input = encoding.locate(params, ctx, None)
         x = ctx.tap("tokens", self.embedded(ctx))
-        if encoding.overrides("embed"):  # The study drops inputs only if positions were added.
-            x = dropout(encoding.embed(params, x, at_input), settings.dropout, "input", at_input)
+        block, adds = settings.design, encoding.overrides("embed")
+        if adds or block.drops_plain_tokens or block.input_dropout:
+            x = encoding.embed(params, x, at_input) if adds else x
+            x = dropout(x, settings.rate(block.input_dropout), "input", at_input)
         state = encoding.start_state(params, at_input)
         x, cache = run_blocks(
             settings, encoding, tree, x, state, ctx, self.query_block, self.remat, cache, wanted
         )
-        return x if self.headless else head(settings, self.classes)(x), cache
+        if self.is_initializing() and not (block.tied and self.has_variable("params", "embedding")):
+            _head_layer(settings, self.classes)(x)
+        elif self.is_initializing() and block.head_bias:
+            self.param("head", lambda _: {"bias": jnp.zeros(self.classes)})
+        return x if self.headless else head(
+            settings, self.classes, self.variables["params"], x
+        ), cache
 
     def embedded(self, ctx: Context) -> Float[Array, "Q D"]:
         """The input of each row. A modality whose inputs are not token ids overrides this."""
-        init = nn.initializers.truncated_normal(0.02)
+        init = self.settings.design.token_initializer(ctx.dims)
         table = self.param("embedding", init, (self.vocab, self.settings.width))
         if self.vocab > LARGE_VOCAB:
             x = jnp.asarray(table)[ctx.queries.ids]
         else:  # A product, because the gradient of a gather is a slow scatter.
             x = jnp.matmul(jax.nn.one_hot(ctx.queries.ids, self.vocab), table, precision="highest")
-        return x * math.sqrt(self.settings.width)
+        return x * self.settings.design.token_gain(ctx.dims)
 
 
-def head(settings: ModelSettings, classes: int) -> nn.Dense:
-    return dense(settings.width, classes, "float32", "head")
+def _head_layer(settings: ModelSettings, classes: int) -> nn.Dense:
+    block = settings.design
+    return block.dense(settings.width, classes, "head", block.head_bias, settings.dims)
+
+
+def head(
+    settings: ModelSettings, classes: int, weights: Any, x: Float[Array, "... D"]
+) -> Float[Array, "... classes"]:
+    """Float32 logits. A tied head has no kernel, and reads the first rows of the tokens' table."""
+    own, x = weights.get("head", {}), x.astype(jnp.float32)
+    if (scale := factor(settings.design.head_scale, 1 / math.sqrt(settings.width))) != 1:
+        x *= scale
+    logits = jnp.inner(x, own["kernel"].T if "kernel" in own else weights["embedding"][:classes])
+    return logits + own["bias"] if "bias" in own else logits
 
 
 def run_blocks(
@@ -81,14 +104,16 @@ def run_blocks(
     for layer in range(settings.layers):
         params, here = encoding.params_at(tree, layer), encoding.at_layer(layer)
         apply = functools.partial(
-            Block.__call__,
+            TransformerLayer.__call__,
             params=params,
             ctx=here.locate(params, ctx, layer),
             cache=cache[layer] if cache else None,
             wanted=wanted if layer == settings.layers - 1 else None,
         )
-        block = Block(settings, here, query_block, name=f"block{layer}")
+        block = TransformerLayer(settings, here, query_block, name=f"block{layer}")
         x, state, records = (nn.remat(apply) if remat else apply)(block, x, state)
         x = ctx.tap("stream", x)
         new_cache.append(records)
-    return layer_norm(settings.dtype, "final_norm")(x) if settings.norm == "pre" else x, new_cache
+    if settings.arranged.norm_at != "post":
+        x = settings.design.normalizer(settings.dtype, "final_norm")(x)
+    return x, new_cache

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 from pe_research.core import Context, Encoding, Example
+from pe_research.core.dropout import dropout
 from pe_research.models.answering import Model, Weights
-from pe_research.models.block import dense, dropout
 from pe_research.models.settings import ModelSettings
 from pe_research.models.transformer import run_blocks
 
@@ -27,11 +27,11 @@ class VisionTransformer(nn.Module):
         self, patches: UInt8[Array, "rows columns F"], ctx: Context
     ) -> tuple[Float[Array, "labels classes"], Float[Array, "T D"]]:
         """Float32 logits, and the last layer's output for each token."""
-        settings, encoding = self.settings, self.encoding
+        settings, encoding, block = self.settings, self.encoding, self.settings.design
         tree = self.param("encoding", encoding.init_all, ctx.dims)
         params = encoding.params_at(tree, None)
 
-        project = dense(patches.shape[-1], settings.width, "float32", "patch")
+        project = block.dense(patches.shape[-1], settings.width, "patch", True, ctx.dims)
         x = encoding.regrid(params, ctx.tap("tokens", project(patches / 127.5 - 1)), ctx)
         if x.shape[:-1] != ctx.grid:
             ctx = ctx.with_grid(x.shape[:-1])
@@ -41,13 +41,15 @@ class VisionTransformer(nn.Module):
             x = x.at[0].set(self.param("class_token", init, (settings.width,)))
 
         at_input = encoding.locate(params, ctx, None)
-        x = dropout(encoding.embed(params, x, at_input), settings.dropout, "input", at_input)
+        x = encoding.embed(params, x, at_input)
+        x = dropout(x, settings.rate(block.input_dropout), "input", at_input)
         state = encoding.start_state(params, at_input)
         x, _ = run_blocks(settings, encoding, tree, x, state, ctx, self.query_block, self.remat)
 
         x = x.astype(jnp.float32)
         pooled = x[0] if ctx.dims.class_token else x.mean(0)
-        logits = dense(settings.width, self.labels * self.classes, "float32", "head")(pooled)
+        classes = self.labels * self.classes
+        logits = block.dense(settings.width, classes, "head", block.head_bias, ctx.dims)(pooled)
         return logits.reshape(self.labels, self.classes), x
 
 

@@ -67,7 +67,9 @@ _SECTIONS: dict[str, type[Options]] = {
 }
 _BRANCHES = ("model", "train", "eval", "engine", "wandb", "sweep")
 TYPES = {p + n: hint for p, cls in _SECTIONS.items() for n, hint in option_types(cls).items()}
-DEFAULTS = {p + n: v for p, cls in _SECTIONS.items() for n, v in vars(cls()).items()}
+DEFAULTS = {
+    p + n: v for p, cls in _SECTIONS.items() for n, v in vars(cls()).items() if p + n in TYPES
+}
 # The keys that decide a model's weights.
 RUN_KEYS = tuple(
     key for key in TYPES if not key.startswith(("eval.", "engine.", "wandb.", "train.checkpoint_"))

@@ -1,4 +1,4 @@
-"""Encodings and tasks from files outside the package."""
+"""Encodings, blocks and tasks from files outside the package."""
 
 import ast
 import contextlib
@@ -15,6 +15,7 @@ from pathlib import Path
 from pe_research import encodings, tasks
 from pe_research.core import Encoding, spec
 from pe_research.errors import UsageError, crashed
+from pe_research.models import Block, blocks
 from pe_research.runs import run
 from pe_research.tasks import Task
 
@@ -49,8 +50,10 @@ def beneath_those_in_use(stored: dict[Path, bytes]) -> Iterator[None]:
         _use(in_use)
 
 
-def _names(path: Path, source: bytes) -> set[str]:
-    return {cls.name for cls in spec.defined_in(_load(path, source), spec.Named)}
+def _names(path: Path, source: bytes) -> set[tuple[bool, str]]:
+    """A block may have the name of an encoding, as `t5` has."""
+    classes = spec.defined_in(_load(path, source), spec.Named)
+    return {(issubclass(cls, Block), cls.name) for cls in classes}
 
 
 def _sources(paths: Plugins) -> dict[Path, bytes]:
@@ -64,7 +67,7 @@ def _use(sources: dict[Path, bytes]) -> dict[str, bytes]:
     modules = {_load(path, source): path.name for path, source in sources.items()}
     if list(modules) != spec.PLUGINS:
         spec.PLUGINS[:] = modules
-        for cached in (encodings.parse_encoding, run.canonical_specs):
+        for cached in (encodings.parse_encoding, blocks.parse_block, run.canonical_specs):
             cached.cache_clear()
     tasks.parse_task.cache_clear()  # A task remembers its data, which may have changed too.
     if twice := encodings.known_encodings().keys() & tasks.known_tasks().keys():
@@ -109,10 +112,10 @@ def _load(path: Path, source: bytes) -> str:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         raise crashed("plug-in", path, error) from None
-    if not any([*spec.defined_in(name, Encoding), *spec.defined_in(name, Task)]):
+    if not [cls for base in (Encoding, Block, Task) for cls in spec.defined_in(name, base)]:
         raise UsageError(
-            f"The plug-in {path} adds nothing. It must define a subclass of Encoding or Task that "
-            'sets name = "...".'
+            f"The plug-in {path} adds nothing. It must define a subclass of Encoding, Block or "
+            'Task that sets name = "...".'
         )
     IMPORTED_BY_PLUGINS[name] = _imported_files(source, None, set())
     spec.SOURCES[name] = source

@@ -7,6 +7,7 @@ from typing import Any
 from pe_research.core.caching import digest
 from pe_research.encodings import parse_encoding
 from pe_research.models import ModelSettings
+from pe_research.models.blocks import parse_block
 from pe_research.runs.config import DEFAULTS, RUN_KEYS, Flat, section
 from pe_research.tasks import parse_task
 from pe_research.training.modalities import make_recipe
@@ -16,6 +17,15 @@ from pe_research.training.settings import Member, TrainSettings
 TRACED_KEYS = ("seed", *(f"train.{name}" for name in Member._fields[1:]))
 # These find a parent. It is the parent that decides the weights, wherever it was found.
 START_KEYS = ("train.start_from", "train.start_where")
+# What ids and records take a key to be if they leave it out.
+_UNSAID = DEFAULTS | {"model.norm": "post"}
+
+
+def with_block_resolved(settings: Flat) -> Flat:
+    """Records have one spelling of a block, and say where its norms are, with no plug-in loaded."""
+    block = parse_block(settings["model.block"])
+    norm = settings["model.norm"] or block.norm_at
+    return settings | {"model.block": block.spec, "model.norm": norm}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -55,7 +65,7 @@ class Run:
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Run":
         """From `record` as JSON, which may be older than some keys."""
-        settings = {key: DEFAULTS[key] for key in RUN_KEYS} | _with_tuples(record["settings"])
+        settings = {key: _UNSAID[key] for key in RUN_KEYS} | _with_tuples(record["settings"])
         return cls(
             settings, Parent(**_with_tuples(record["parent"])) if "parent" in record else None
         )
@@ -68,7 +78,7 @@ class Run:
     def chosen(self) -> Flat:
         """Defaults are left out, so a new key changes no identity."""
         settings = self.settings.items()
-        return {key: v for key, v in settings if v != DEFAULTS[key] and key not in START_KEYS}
+        return {key: v for key, v in settings if v != _UNSAID[key] and key not in START_KEYS}
 
     @functools.cached_property
     def identity(self) -> Flat:

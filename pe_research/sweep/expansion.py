@@ -11,6 +11,7 @@ import numpy as np
 from pe_research.core.options import convert
 from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
+from pe_research.models.blocks import parse_block
 from pe_research.runs.config import (
     DEFAULTS,
     RUN_KEYS,
@@ -27,7 +28,7 @@ from pe_research.runs.config import (
     section,
 )
 from pe_research.runs.extensions import parse_extension, require_trainable
-from pe_research.runs.run import Run
+from pe_research.runs.run import Run, with_block_resolved
 from pe_research.sweep.parents import with_parents
 from pe_research.tasks import parse_task
 from pe_research.training.frozen import require_groups
@@ -36,6 +37,7 @@ from pe_research.training.settings import FOR_TEXT, EvalSettings
 from pe_research.workdir.store import Workdir
 
 Axis = dict[str, Any]  # Lists of equal length, by key. They are stepped through together.
+_PARSERS = {"task": parse_task, "encoding": parse_encoding, "model.block": parse_block}
 _LISTS = {key for key, hint in TYPES.items() if "tuple" in str(hint)}
 
 
@@ -80,7 +82,7 @@ def expand(
     ]
     shared = {key: base[key] for key in RUN_KEYS}
     runs = [
-        Run(shared | {key: value for point in chosen for key, value in point.items()})
+        Run(with_block_resolved(shared | {k: v for point in chosen for k, v in point.items()}))
         for chosen in itertools.product(*points)
     ]
     runs = with_parents(_without(runs, exclude), workdir)
@@ -214,7 +216,7 @@ def _with_followers(axes: list[Axis], tree: Any, given: Flat) -> list[Axis]:
 
 def _without(runs: list[Run], rules: list[Flat]) -> list[Run]:
     def same(key: str, a: Any, b: Any) -> bool:
-        parse: Any = {"task": parse_task, "encoding": parse_encoding}.get(key)
+        parse: Any = _PARSERS.get(key)
         return a == b or bool(parse and parse(a) == parse(b))
 
     dropped = set()

@@ -31,7 +31,7 @@ def evaluation_model(
     rows = _LOGITS_PER_BLOCK // (examples * model.heads * recipe.tokens(bucket))
     return dataclasses.replace(
         recipe.model,
-        settings=model if settings.dropout else dataclasses.replace(model, dropout=0.0),
+        settings=model if settings.dropout else model.without_dropout(),
         query_block=max(8, min(rows, ROWS_IN_CACHE)),
     )
 

@@ -10,14 +10,14 @@ from pe_research.errors import unknown
 from pe_research.models import Weights
 from pe_research.training.recipe import Recipe
 
+# The names of each group's layers. A block's own layer joins a group by how its name begins.
 _LAYERS = {
-    "embedding": ("embedding", "patch", "class_token", "input"),
-    "attention": ("query", "key", "value", "out"),
-    "mlp": ("mlp_in", "mlp_out"),
-    "norm": ("norm1", "norm2", "final_norm"),
-    "head": ("head",),
+    "embedding": "embedding|patch|class_token|input",
+    "norm": r"(\w+_)?norm\w*",
+    "attention": r"query|key|value|out|delta\w*|attention\w*",
+    "mlp": r"mlp\w*",
+    "head": "head",
 }
-_GROUP_OF = {layer: group for group, layers in _LAYERS.items() for layer in layers}
 
 
 def _group(path: tuple[Any, ...]) -> str:
@@ -25,13 +25,13 @@ def _group(path: tuple[Any, ...]) -> str:
     names = [entry.key for entry in path]
     if names[0] == "encoding":
         return names[-1].partition(".")[0]
-    if known := [name for name in names if name in _GROUP_OF]:
-        return _GROUP_OF[known[0]]
+    if known := [g for name in names for g, own in _LAYERS.items() if re.fullmatch(own, name)]:
+        return known[0]
     if re.fullmatch(r"block\d+/(kernel|bias)", "/".join(names)):  # A field's hidden layer.
         return "mlp"
     raise UsageError(
-        f"train.only cannot tell which group the parameter {'/'.join(names)} is in. Add its layer "
-        "to _LAYERS in pe_research/training/frozen.py, or remove train.only."
+        f"train.only cannot tell which group the parameter {'/'.join(names)} is in. Begin its "
+        "layer's name with attention, mlp or norm, or remove train.only."
     )
 
 

@@ -72,6 +72,7 @@ class Recipe(abc.ABC):
     # For a fine-tuned model, those of its pretraining.
     pretrain_tokens: int | None = None
     pretrain_grid: tuple[int, ...] | None = None
+    from_checkpoint: bool = False  # Whether that pretraining was a published checkpoint's.
     extended_last: bool = False  # As in `Dims`.
 
     @functools.cached_property
@@ -319,21 +320,21 @@ class Recipe(abc.ABC):
     def forward_flops(self, size: InputSize) -> float:
         """The matrix operations for one example, leaving out the encoding's."""
         model, tokens = self.model_settings, self.tokens(size)
-        per_token = 2 * model.width * ((4 + 2 * model.mlp_ratio) * model.width + 2 * tokens)
+        per_token = 2 * (model.layer_weights + 2 * tokens * model.dims.attention_width)
         head = 2 * model.width * self.large_vocab
         return tokens * (model.layers * per_token + head)
 
     def training_floats(self, size: InputSize) -> float:
         """One example's activations. The factors are fitted to the CPU compiler's figures."""
         model, tokens = self.model_settings, self.tokens(size)
-        per_row = (16 + 2 * model.mlp_ratio) * model.width + 3.5 * model.heads * tokens
+        per_row = 16 * model.width + 2 * model.hidden + 3.5 * model.heads * tokens
         return ((model.layers - 1) * tokens + self.last_rows(size)) * per_row
 
     def scoring_floats(self, size: InputSize, queries: int) -> float:
         """One example's activations in evaluation, with `queries` queries attending at a time."""
         model = self.model_settings
         cached = 4 * model.layers if model.kind == "decoder" else 0
-        per_row = (4 + model.mlp_ratio + cached) * model.width + 2 * model.heads * queries
+        per_row = (4 + cached) * model.width + model.hidden + 2 * model.heads * queries
         return self.tokens(size) * per_row
 
 

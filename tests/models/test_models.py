@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from pe_research.core import Context, Example, make_key
+from pe_research.core.dropout import dropout
 from pe_research.encodings import parse_encoding
 from pe_research.models import ModelSettings, build_model
-from pe_research.models.block import dropout
 
 PROMPT, SLOTS = 5, 12
 INDEX = jnp.arange(PROMPT + SLOTS)

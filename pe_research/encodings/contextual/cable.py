@@ -44,7 +44,7 @@ class Cable(Encoding):
 
     def bias(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
         later = ctx.keys.index > ctx.queries.index[:, None]
-        sides = ctx.visible & ~later, None if ctx.dims.causal else ctx.visible & later
+        sides = ctx.visible & ~later, ctx.visible & later if ctx.dims.sees_later_keys else None
         steps = gate(params, "step", ctx.keys.x)
         if self.variant == "softplus":
             return -stepped_distance(jax.nn.softplus(steps), *sides)

@@ -78,7 +78,7 @@ class ComplexPe(Encoding):
 
     def init_layer(self, key: PRNGKeyArray, dims: Dims) -> Params:
         names = ("query_real", "query_imaginary", "key_real", "key_imaginary")
-        matrices = jax.random.truncated_normal(key, -2, 2, (4, dims.width, dims.width))
+        matrices = jax.random.truncated_normal(key, -2, 2, (4, dims.width, dims.attention_width))
         return dict(zip(names, matrices / math.sqrt(2 * dims.width), strict=True))
 
     def dot(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
@@ -95,4 +95,4 @@ class ComplexPe(Encoding):
         keys = projected("key", ctx.keys.x, ctx.keys.pos)
         parts = product([a, b], keys), product([b, -a], keys)
         scores = real_score(*parts, self.score, self.alpha, ctx.visible)
-        return scores / math.sqrt(ctx.dims.head_width)
+        return scores * ctx.dims.query_gain / math.sqrt(ctx.dims.head_width)

@@ -59,7 +59,7 @@ class Cope(Encoding):
     def init_layer(self, key: PRNGKeyArray, dims: Dims) -> Params:
         params = {} if self.shared else {"table": jnp.zeros((self.num_positions, dims.head_width))}
         if self.separate_keys:
-            matrix = jax.random.truncated_normal(key, -2, 2, (dims.width, dims.width))
+            matrix = jax.random.truncated_normal(key, -2, 2, (dims.width, dims.attention_width))
             params["gate_key"] = matrix / math.sqrt(dims.width)
         return params
 

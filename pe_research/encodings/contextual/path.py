@@ -99,8 +99,8 @@ class Path(Encoding):
         gates = ("beta", "forget") if self.forget_gate else ("beta",)
         shapes = {
             "down": (dims.width, self.rank),
-            "up": (self.rank, dims.width),
-            "taps": (_TAPS, dims.width),
+            "up": (self.rank, dims.attention_width),
+            "taps": (_TAPS, dims.attention_width),
             **dict.fromkeys(gates, (dims.width, dims.heads)),
         }
         keys = jax.random.split(key, len(shapes))

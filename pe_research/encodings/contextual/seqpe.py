@@ -45,6 +45,7 @@ from pe_research.core import (
 from pe_research.core.options import Fraction, Within
 from pe_research.encodings.contextual import seqpe_encoder as encoder
 from pe_research.encodings.refusals import refuse_options, require_patch_queries
+from pe_research.encodings.sequence.sinusoidal import require_width
 
 
 def _trained(dims: Dims) -> Int[np.ndarray, "A"]:
@@ -85,6 +86,7 @@ class Seqpe(Encoding):
         if self.use == "bias":
             require_patch_queries(self, setup)
         setup.require_whole_numbers(self.name)
+        require_width(self.name, setup, setup.dims.heads)
         sides, span = _trained(setup.dims).tolist(), setup.span
         trained = max(sides)
         if self.shift_rate or self.distance_weight or self.transfer_weight:
@@ -167,7 +169,7 @@ class Seqpe(Encoding):
         return total
 
     def _init_maps(self, key: PRNGKeyArray, dims: Dims) -> Params:
-        both = jax.random.truncated_normal(key, -2, 2, (2, dims.width, dims.width))
+        both = jax.random.truncated_normal(key, -2, 2, (2, dims.width, dims.attention_width))
         return dict(zip(("query", "key"), both / math.sqrt(dims.width), strict=True))
 
     def _encode(self, params: Params, pos: Int[Array, "*T A"], dims: Dims) -> Float[Array, "*T D"]:
@@ -177,6 +179,6 @@ class Seqpe(Encoding):
 
     def _mapped(self, params: Params, ctx: Context) -> tuple[Queries, Keys]:
         def mapped(name: str, state: Array) -> Array:
-            return (state.reshape(len(state), -1) @ params[name]).reshape(state.shape)
+            return (state.reshape(len(state), -1) @ params[name]).reshape(*state.shape[:2], -1)
 
         return mapped("query", ctx.queries.state), mapped("key", ctx.keys.state)

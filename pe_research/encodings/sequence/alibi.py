@@ -68,7 +68,7 @@ class Alibi(Encoding):
         require_patch_queries(self, setup)
         if setup.grid:
             refuse_options(self, ("half_step", "split"), "on a grid")
-        if self.split and (setup.dims.causal or setup.dims.heads % 2):
+        if self.split and (not setup.dims.sees_later_keys or setup.dims.heads % 2):
             raise UsageError(
                 "alibi(split=True) makes half the heads look right, so it needs an encoder with "
                 "an even model.heads. Change those, or remove the option."

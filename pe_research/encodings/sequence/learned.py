@@ -59,7 +59,8 @@ class Learned(Encoding):
         # A decoder predicts nothing from its last token, so that row would stay untrained.
         trained = max(dims.train_tokens - dims.causal, 1)
         shape = (self.max_position if self.beyond == "untrained" else trained, dims.width)
-        return {"table": self.init_scale * jax.random.truncated_normal(key, -2, 2, shape)}
+        scale = self.init_scale * dims.table_scale
+        return {"table": scale * jax.random.truncated_normal(key, -2, 2, shape)}
 
     def embed(self, params: Params, x: Float[Array, "Q D"], ctx: Context) -> Float[Array, "Q D"]:
         table, pos = params["table"], ctx.queries.pos[:, 0]

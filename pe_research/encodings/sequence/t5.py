@@ -1,8 +1,9 @@
 """T5's relative bias: bias[h, i, j] = table[bucket(i - j), h], with one table for all layers.
 
-A decoder gives every bucket to the past, and an encoder gives half to each side. Half of a side's
-buckets hold one distance each. The others widen geometrically up to `max_distance`, and the last
-takes all that is further. T5 itself does not divide q.k by sqrt(Dh); `unscaled` follows it there.
+A decoder gives every bucket to the past. An encoder or a prefix LM gives half to each side. Half of
+a side's buckets hold one distance each. The others widen geometrically up to `max_distance`, and
+the last takes all that is further. T5 itself does not divide q.k by sqrt(Dh); `unscaled` follows it
+there, as the block `t5` does.
 """
 
 import dataclasses
@@ -62,9 +63,11 @@ class T5(Encoding):
 
     def check(self, setup: Setup) -> None:
         setup.require_whole_numbers(self.name)
-        if setup.dims.causal:
+        if not setup.dims.sees_later_keys:
             setup.require_rising(self.name)
-        sides = 1 if setup.dims.causal else 2
+        if self.unscaled and setup.dims.query_gain != 1:
+            raise UsageError("The block sets the scale of attention. Remove t5's option unscaled.")
+        sides = 2 if setup.dims.sees_later_keys else 1
         if self.buckets < 3 * sides:
             raise UsageError(
                 f"t5 needs at least {3 * sides} buckets in this model, not {self.buckets}."
@@ -83,5 +86,6 @@ class T5(Encoding):
         return (q * math.sqrt(ctx.dims.head_width) if self.unscaled else q), k, v
 
     def bias(self, params: Params, q: Queries, k: Keys, ctx: Context) -> Scores:
-        rows = bucket(ctx.distance[..., 0], self.buckets, self.max_distance, ctx.dims.causal)
+        causal = not ctx.dims.sees_later_keys
+        rows = bucket(ctx.distance[..., 0], self.buckets, self.max_distance, causal)
         return params["table"].T[:, rows]

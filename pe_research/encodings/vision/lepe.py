@@ -42,8 +42,8 @@ class Lepe(Encoding):
         require_patch_queries(self, setup)
 
     def init_layer(self, key: PRNGKeyArray, dims: Dims) -> Params:
-        kernel = jax.random.uniform(key, (3, 3, dims.width), minval=-1) / 3
-        return {"kernel": kernel, "bias": jnp.zeros(dims.width)}
+        kernel = jax.random.uniform(key, (3, 3, dims.attention_width), minval=-1) / 3
+        return {"kernel": kernel, "bias": jnp.zeros(dims.attention_width)}
 
     def mix(self, params: Params, weights: Scores, v: Keys, ctx: Context) -> Queries:
         local = depthwise_convolution(ctx.to_grid(v.reshape(len(v), -1)), params["kernel"])
