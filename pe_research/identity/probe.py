@@ -107,6 +107,8 @@ class Prober:
 
     def data(self) -> Entries:
         """The first training batches and the last."""
+        if not self._recipe.train.steps:
+            return {}
         return _summary((batch_at(*each) for each in self._batches), self._recipe)
 
     def test_data(self) -> Entries:
@@ -140,6 +142,8 @@ class Prober:
     def update(self) -> Entries:
         """One step from the same parameters, at several points of the schedule."""
         recipe, train, found = self._recipe, self._recipe.train, Entries()
+        if not train.steps:
+            return {}
         size = recipe.trained[-1]
         if recipe.forward_flops(size) > _MOST_FLOPS or recipe.training_floats(size) > _MOST_FLOATS:
             return {} if plain(recipe) == recipe else Prober(plain(recipe), self._tests).update()

@@ -44,7 +44,7 @@ def unit_cost(
     # The backward pass costs two forward ones.
     training = 3 * forward * train.batch_size * train.steps * members
 
-    rounds = -(-train.steps // (evaluation.every or train.steps))
+    rounds = max(1, -(-train.steps // evaluation.every)) if evaluation.every else 1
     tests = [(recipe, rounds, len(evaluation.splits))]
     tests += [(each, 1, len(evaluation.splits)) for each in extended]
     shifts = evaluation.shifts_of(recipe.task)
@@ -66,6 +66,7 @@ def unit_cost(
             seconds = _seconds(each, length_for(each, part.factor))
             scoring += members * part.passes * part.examples * seconds
             programs.add((number, part.name, "fit"))
+    buckets = buckets if train.steps else ()
     compiling = compile_seconds(recipe) * (len(buckets) + len(programs) / 2)
     return Cost(compiling, training, scoring, frozenset(buckets), frozenset(programs), scores)
 

@@ -31,6 +31,8 @@ def weight_bytes(recipe: Recipe) -> int:
 
 def training_bytes(recipe: Recipe) -> float:
     """An estimate for one training step, leaving out the encoding's own activations."""
+    if not recipe.train.steps:
+        return 0
     length = recipe.trained[-1]
     logits = recipe.last_rows(length) * recipe.large_vocab
     # Weights, two moments, gradients and updates; and logits with their gradients.
