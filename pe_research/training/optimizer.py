@@ -11,20 +11,23 @@ from pe_research.training.settings import Member, TrainSettings
 
 def schedule(train: TrainSettings) -> optax.Schedule:
     """The share of the peak learning rate that each step gets."""
-    decay_steps = train.steps - train.warmup_steps
+    decay_steps = train.decay_steps or train.steps - train.warmup_steps
+    decay_from = train.steps - decay_steps
     after_warmup = {
         "constant": optax.constant_schedule(1.0),
-        "cosine": optax.cosine_decay_schedule(1.0, decay_steps),
-        "linear": optax.linear_schedule(1.0, 0.0, decay_steps),
+        "cosine": optax.cosine_decay_schedule(1.0, decay_steps, train.schedule_floor),
+        "linear": optax.linear_schedule(1.0, train.schedule_floor, decay_steps),
     }[train.schedule]
-    if not train.warmup_steps:
+    if not decay_from:
         return after_warmup
-    warmup = optax.linear_schedule(0.0, 1.0, train.warmup_steps)
-    return optax.join_schedules([warmup, after_warmup], [train.warmup_steps])
+    # It stays at 1 once it has risen, which is the stable phase of warm-up-stable-decay.
+    start = train.warmup_start if train.warmup_steps else 1.0
+    warmup = optax.linear_schedule(start, 1.0, train.warmup_steps or 1)
+    return optax.join_schedules([warmup, after_warmup], [decay_from])
 
 
 def decayed(recipe: Recipe, weights: Weights) -> Weights:
-    """Which parameters AdamW decays: matrices and tables, unless the encoding exempts them."""
+    """Which parameters are decayed: matrices and tables, unless the encoding exempts them."""
     return jax.tree.map_with_path(
         lambda path, a: a.ndim > 1 and path[-1].key not in recipe.encoding.no_decay, weights
     )
@@ -36,15 +39,9 @@ def optimizer(recipe: Recipe, member: Member) -> optax.GradientTransformation:
     def learning_rate(step: optax.ScalarOrSchedule) -> jax.Array:
         return member.learning_rate * share(step)
 
-    if train.optimizer == "adamw":
-        adam = optax.adamw(
-            learning_rate,
-            train.beta1,
-            train.beta2,
-            weight_decay=member.weight_decay,
-            mask=lambda weights: decayed(recipe, weights),
-        )
-    else:
-        adam = optax.adam(learning_rate, train.beta1, train.beta2)
+    decay = optax.add_decayed_weights(member.weight_decay, lambda weights: decayed(recipe, weights))
+    stages = train.rule.stages((train.beta1, train.beta2), decay)
     norm = jnp.where(member.clip_norm > 0, member.clip_norm, jnp.inf)
-    return optax.chain(optax.clip_by_global_norm(norm), adam)
+    # The nesting names the arrays of a checkpoint.
+    descent = optax.chain(*stages, optax.scale_by_learning_rate(learning_rate))
+    return optax.chain(optax.clip_by_global_norm(norm), descent)

@@ -20,6 +20,7 @@ from pe_research.core.options import Fraction, Options, Parsed, Rate, Within, co
 from pe_research.core.resolution import Resolution, shape_of
 from pe_research.tasks import Task
 from pe_research.tasks.image_task import Growth
+from pe_research.training.update_rules import Muon, Rule, canonical_rule, parse_rule
 
 
 def _names(value: Any, name: str) -> tuple[str, ...]:
@@ -55,10 +56,13 @@ class TrainSettings(Options):
     cutmix: NonNegative = 0.0
     augment_repeats: Count = 1
     binary_loss: bool = False
-    optimizer: Literal["adam", "adamw"] = "adam"
+    optimizer: Annotated[str, Parsed(canonical_rule)] = "adam"
     learning_rate: Positive = 1e-3
     schedule: Literal["constant", "cosine", "linear"] = "constant"
+    schedule_floor: Rate = 0.0
+    decay_steps: Count | None = None
     warmup_steps: Natural = 0
+    warmup_start: Rate = 0.0
     beta1: Rate = 0.9
     beta2: Rate = 0.999
     weight_decay: NonNegative = 0.0
@@ -79,13 +83,47 @@ class TrainSettings(Options):
             raise UsageError(
                 "The fixed curriculum trains at train.max_length only. Remove train.min_length."
             )
+        self._check_schedule()
+        self._check_optimizer()
+
+    @property
+    def rule(self) -> Rule:
+        return parse_rule(self.optimizer)
+
+    def _refuse(self, names: Sequence[str], situation: str, remedy: str) -> None:
+        if given := self.changed().keys() & set(names):
+            raise UsageError(f"train.{min(given)} has no effect {situation}. {remedy}.")
+
+    def _check_schedule(self) -> None:
         if self.steps and self.warmup_steps >= self.steps:
             raise UsageError(
                 f"train.warmup_steps ({self.warmup_steps}) must be below train.steps "
                 f"({self.steps})."
             )
-        if self.weight_decay and self.optimizer != "adamw":
-            raise UsageError("train.weight_decay needs train.optimizer = 'adamw'.")
+        if self.schedule == "constant":
+            remedy = "Set train.schedule to 'cosine' or 'linear'"
+            self._refuse(["schedule_floor", "decay_steps"], "on a constant rate", remedy)
+        if not self.warmup_steps:
+            self._refuse(["warmup_start"], "without a warm-up", "Set train.warmup_steps")
+        if self.decay_steps and self.warmup_steps + self.decay_steps > self.steps > 0:
+            raise UsageError(
+                f"train.warmup_steps ({self.warmup_steps}) and train.decay_steps "
+                f"({self.decay_steps}) add up to more than train.steps ({self.steps}). Lower one."
+            )
+
+    def _check_optimizer(self) -> None:
+        rule = self.rule
+        if self.weight_decay and rule.decays_as:
+            raise UsageError(f"train.weight_decay needs train.optimizer = {rule.decays_as!r}.")
+        if not rule.uses_betas:
+            options = ", ".join(f"{name}={value}" for name, value in vars(rule).items())
+            remedy = f"Use its own options, as in train.optimizer = '{rule.name}({options})'"
+            self._refuse(["beta1", "beta2"], f"on {rule.name}", remedy)
+        if isinstance(rule, Muon) and self.only and not {"attention", "mlp"} & set(self.only):
+            raise UsageError(
+                "muon acts on the attention and mlp matrices, which train.only leaves out. Use "
+                "train.optimizer = 'adamw'."
+            )
 
 
 Split = Literal["validation", "test"]
