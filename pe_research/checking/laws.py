@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -220,11 +221,11 @@ def gradients_are_finite(s: Subject) -> str | None:
     return None
 
 
-def parameters_get_gradients(s: Subject) -> str | None:
-    """In any one layer: the last layer's may feed nothing."""
+def parameters_get_gradients(s: Subject, folder: str = r"encoding/\w+/") -> str | None:
+    """Those below `folder`, in any one layer: the last layer's may feed nothing."""
     scale = math.sqrt(2)
     (_, grads), (_, scaled) = s.gradients(s.weights), s.gradients(s.weights, scale)
-    own = {path: path.rpartition("/")[2] for path in grads if path.startswith("encoding/")}
+    own = {path: path[found.end() :] for path in grads if (found := re.match(folder, path))}
     if not own:
         raise Inapplicable
 
@@ -239,8 +240,8 @@ def parameters_get_gradients(s: Subject) -> str | None:
     if not idle:
         return None
     return (
-        f"No gradient reaches {', '.join(idle)}, even away from the initial values. If that is "
-        "meant, name it in the method's no_gradient."
+        f"No gradient reaches {', '.join(idle)}, even away from the initial values. Use it or "
+        "remove it. A method may instead name it in no_gradient."
     )
 
 
@@ -265,7 +266,8 @@ def bfloat16_keeps_positions(s: Subject) -> str | None:
 
     # The same numbers in both precisions, so that only the method's rounding shows. They are
     # rounded on the host, as XLA would skip a rounding that is widened again.
-    shape = 4, s.tokens(s.long_example), s.model.dims.width
+    dims = s.model.dims
+    shape = 4, s.tokens(s.long_example), max(dims.width, dims.attention_width)
     drawn = np.random.default_rng(0).normal(size=shape).astype(jnp.bfloat16)
 
     def last_rows(dtype: Any, weights: Weights, example: Example) -> Float[Array, "H Q K"]:
@@ -274,10 +276,11 @@ def bfloat16_keeps_positions(s: Subject) -> str | None:
         params, ctx = encoding.params_at(tree, layer), s.context(example)
         at_input = s.encoding.locate(tree["shared"], ctx, None)
         x, *qkv = jnp.asarray(drawn, dtype)
-        q, k, v = (a.reshape(size, s.model.dims.heads, -1) for a in qkv)
+        x = x[:, : dims.width]
+        q, k, v = (a[:, : dims.attention_width].reshape(size, dims.heads, -1) for a in qkv)
         ctx = encoding.locate(params, ctx, layer)
         ctx = ctx.with_keys(x=x, state=s.encoding.start_state(tree["shared"], at_input))
-        ctx = ctx.replace(kernels=jnp.stack([jnp.eye(s.model.dims.width)] * 2))
+        ctx = ctx.replace(kernels=jnp.stack([jnp.eye(dims.width, dims.attention_width)] * 2))
         return attention_weights(encoding, params, q[-16:], k, v, ctx.rows(size - 16, 16))[0]
 
     def moved(weights: Weights, example: Example) -> Float[Array, "H"]:
@@ -314,4 +317,8 @@ LAWS: dict[str, Callable[[Subject], str | None]] = {
     "finite gradients": gradients_are_finite,
     "every parameter learns": parameters_get_gradients,
     "bfloat16": bfloat16_keeps_positions,
+}
+# Blocks run only in our own models, which put all padding last.
+BLOCK_LAWS = {law: test for law, test in LAWS.items() if law != "padding anywhere"} | {
+    "every parameter learns": functools.partial(parameters_get_gradients, folder=r"block\d+/")
 }

@@ -18,6 +18,7 @@ from pe_research.core import Context, Example, UsageError, make_key
 from pe_research.core.composition import Composed
 from pe_research.core.documents import DocumentSeparator
 from pe_research.models import Model, ModelSettings, Weights
+from pe_research.models.blocks import parse_block
 from pe_research.tasks import Task, known_tasks
 from pe_research.tasks.task import Length
 from pe_research.training.data import per_example, trimmed
@@ -114,14 +115,16 @@ class Subject:
     size: InputSize = LENGTH
     padded_size: InputSize = PADDED_LENGTH
 
-    def __init__(self, encoding: Composed, kind: Any) -> None:
+    def __init__(self, encoding: Composed, kind: Any, **model: Any) -> None:
+        """`model` overrides settings. The study's block is tried with its norms in both places."""
         self.encoding, self.kind = encoding, kind
         named = [layer for part in encoding.parts for layer in part.layers or ()]
-        norm: Any = "post" if kind == "encoder" else "pre"
-        layers = 1 + max([1, *named])
-        settings = ModelSettings(
-            kind=kind, layers=layers, width=32, heads=4, norm=norm, dropout=self.dropout
-        )
+        if "block" not in model:
+            model["norm"] = "post" if kind == "encoder" else "pre"
+        elif (recurrent := parse_block(model["block"]).delta_layers) != "all":
+            named += [layer + 1 for layer in recurrent]  # With attention after them.
+        sizes: Any = {"layers": 1 + max([1, *named]), "width": 32, "heads": 4}
+        settings = ModelSettings(kind=kind, **(sizes | {"dropout": self.dropout} | model))
         self.recipe = self.make_recipe(settings)
         self.model, self.slots = self.recipe.model, self.recipe.answer_slots(self.size)
         self.moved = hasty_jit(self.moved_logits)

@@ -52,6 +52,10 @@ class Dims(Options):
         return self.heads * self.head_width
 
     @property
+    def attention_layers(self) -> list[int]:
+        return [layer for layer in range(self.layers) if layer not in self.recurrent_layers]
+
+    @property
     def sees_later_keys(self) -> bool:
         return self.prefix_lm or not self.causal
 

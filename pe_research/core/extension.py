@@ -37,7 +37,7 @@ class Probe(Protocol):
         """The means over layers, heads and rows. `original` takes examples of the length L."""
 
     def inputs(self, params: Params) -> Float[Array, "L T D"]:
-        """The mean of each layer's attention input, at each position that is read."""
+        """The mean of each attention layer's input, at each position that is read."""
 
 
 class Fit(NamedTuple):
@@ -97,7 +97,7 @@ class Ensemble(Extension):
         raise NotImplementedError
 
 
-# Each layer's attention weights, averaged over heads, in the row that predicts the first token.
+# Each attention layer's weights, averaged over heads, in the row that predicts the first token.
 Attention = Callable[[Context], Float[Array, "L K"]]
 
 

@@ -1,6 +1,6 @@
 """What one pass over one example holds. Under `jit`, only the arrays that are taken are computed.
 
-L is the number of layers, and Q that of the tokens in `rows`.
+L is the number of layers that have the array, and Q that of the tokens in `rows`.
 """
 
 from collections.abc import Callable
@@ -30,7 +30,7 @@ def tapped(
     return model.record(weights, example, ctx, **changes)
 
 
-def input_count(call: Call) -> int:
+def _input_count(call: Call) -> int:
     """A decoder predicts nothing from its last slot, so nothing there was trained."""
     return len(call.k) - call.ctx.dims.causal
 
@@ -46,19 +46,22 @@ def activations(
     """Arrays by layer, in float32, for an example with no padding. Keys are never left out."""
     seen = tapped(model, weights, example, ctx, **changes)
     calls: list[Call] = seen["attention"]
-    count = input_count(calls[0])
+    count = len(seen["stream"][0]) - ctx.dims.causal
     rows = jnp.arange(count) if rows is None else rows
     layers = [attention_of(call, rows) for call in calls]
-    found = jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
+    found = dict.fromkeys(PUBLIC, jnp.zeros(0))
+    found |= jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers) if layers else {}
     point: Point
     for point in ("stream", "attention_output", "neurons"):
-        found[point] = jnp.stack(seen[point])[:, rows].astype(jnp.float32)
-    return found | {"coords": calls[0].ctx.keys.coords[:count]}
+        if seen[point]:
+            found[point] = jnp.stack(seen[point])[:, rows].astype(jnp.float32)
+    # The encoding may have put the layers on another grid.
+    return found | {"coords": (calls[0].ctx if calls else ctx).keys.coords[:count]}
 
 
 def attention_of(call: Call, rows: Rows) -> dict[str, Array]:
     """One layer's vectors, as (tokens, H, Dh), and its scores, as (H, Q, K)."""
-    count, width = input_count(call), call.ctx.dims.head_width
+    count, width = _input_count(call), call.ctx.dims.head_width
 
     def of_row(row: Int[Array, ""]) -> dict[str, Array]:
         found = stages(call.row(row))

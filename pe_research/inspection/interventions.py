@@ -12,7 +12,6 @@ from pe_research.inspection.activations import (
     Rows,
     activations,
     attention_of,
-    input_count,
     tapped,
 )
 from pe_research.models import Model, Weights
@@ -67,7 +66,7 @@ def added_vectors(
     zeros = jnp.zeros_like(seen["stream"][0])
     added = [c.encoding.qk_input(c.params, zeros, c.ctx) for c in seen["attention"]]
     vectors = jnp.stack([seen["stream"][0], *added]).astype(jnp.float32)
-    return {"added": vectors[:, : input_count(seen["attention"][0])]}
+    return {"added": vectors[:, : len(zeros) - ctx.dims.causal]}
 
 
 def rotated_channels(

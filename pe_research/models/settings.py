@@ -138,9 +138,9 @@ class ModelSettings(Options):
         return self._with_block(own, dropout=0.0)
 
     def resized(self, layers: int, width: int) -> Self:
-        """A smaller model for trials, in which every layer has attention."""
+        """A smaller model for trials, which keeps recurrent layers only at its full depth."""
         plain = {name: getattr(Block, name) for name in vars(Block()) if name.startswith("delta_")}
-        return self._with_block(plain, layers=layers, width=width)
+        return self._with_block({} if layers == self.layers else plain, layers=layers, width=width)
 
     def _with_block(self, options: dict[str, Any], **changes: Any) -> Self:
         block = dataclasses.replace(self.design, **options).spec

@@ -8,16 +8,17 @@ from typing import Any, Literal
 from pe_research.core import Encoding, UsageError
 from pe_research.core.options import convert, option_types
 from pe_research.encodings import known_encodings
+from pe_research.models.blocks import Block, known_blocks
 from pe_research.models.settings import kinds_for
 from pe_research.runs.config import shipped_configs
 from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.tasks import Task, known_tasks
 
-Kind = Literal["encodings", "tasks", "configs"]
+Kind = Literal["encodings", "blocks", "tasks", "configs"]
 
 
 def catalogue(kind: Kind, plugins: Plugins = ()) -> list[dict[str, Any]]:
-    """A dict for each encoding, task or shipped config, with at least `name` and `summary`."""
+    """A dict for each encoding, block, task or shipped config. All have `name` and `summary`."""
     use_plugins(plugins)
     with blaming_plugins():
         return _entries(kind)
@@ -29,6 +30,8 @@ def _entries(kind: Kind) -> list[dict[str, Any]]:
             {"name": name, "summary": _first_line(ast.get_docstring(ast.parse(path.read_bytes())))}
             for name, path in shipped_configs().items()
         ]
+    if kind == "blocks":
+        return [_block(cls) for cls in known_blocks().values()]
     if kind == "tasks":
         return [
             _described(task)
@@ -52,6 +55,13 @@ def _entries(kind: Kind) -> list[dict[str, Any]]:
         }
         for encoding in known_encodings().values()
     ]
+
+
+def _block(cls: type[Block]) -> dict[str, Any]:
+    """Its options are those that it adds, or gives other defaults than all blocks start from."""
+    entry, shared = _described(cls), vars(Block())
+    own = {n: value for n, value in entry["options"].items() if shared.get(n, cls) != value}
+    return entry | {"options": own, "paper": cls.paper}
 
 
 def _chance(task: Task) -> float | None:

@@ -32,15 +32,19 @@ class Attnrank(Rereading):
     layer: Natural = 0
 
     def check(self, setup: Setup) -> None:
-        if self.layer >= setup.dims.layers:
-            raise UsageError(f"attnrank's layer must be below model.layers ({setup.dims.layers}).")
+        if self.layer not in setup.dims.attention_layers:
+            raise UsageError(
+                f"attnrank's layer must be below model.layers ({setup.dims.layers}), and not "
+                "recurrent."
+            )
 
     def reread(self, ctx: Context, attention: Attention) -> Context:
         items, positions = Items.of(ctx), ctx.keys.index
+        layer = ctx.dims.attention_layers.index(self.layer)
 
         def add(shift: Array, profile: Array) -> Array:
             shifted = with_items(ctx, (positions + shift) % items.total)
-            return profile + items.means(attention(shifted)[self.layer])
+            return profile + items.means(attention(shifted)[layer])
 
         profile = jax.lax.fori_loop(0, items.total, add, jnp.zeros(len(positions)))
         rank = jnp.argsort(jnp.argsort(jnp.where(positions < items.total, -profile, jnp.inf)))

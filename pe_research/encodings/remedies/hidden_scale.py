@@ -71,6 +71,10 @@ class HiddenScale(Fitted):
         return (*earlier, dataclasses.replace(self, _before=before))
 
     def check(self, setup: Setup) -> None:
+        if self.layers and setup.dims.recurrent_layers:
+            raise UsageError(
+                "hidden_scale takes no option `layers` in a model with recurrent ones."
+            )
         refuse_partners(self, setup, ("qk_input",), "hidden_scale makes queries and keys anew")
         for part in (part for part in setup.partners if part.overrides("qkv")):
             shapes = jax.eval_shape(lambda p=part: p.init_all(make_key(0), setup.dims))

@@ -1,7 +1,8 @@
 """A learned table added to the input: x_t + table[t].
 
 The table starts as in the randomized-encodings study, from a unit normal truncated at two
-standard deviations; GPT-2 has a scale of 0.02. `beyond` says what a longer input than any in
+standard deviations. With another block's initialization it is scaled to the size of the tokens, so
+0.02 for GPT-2. `init_scale` multiplies either. `beyond` says what a longer input than any in
 training gets:
 
 - `untrained`: further rows, which had no gradient and are used as they are.

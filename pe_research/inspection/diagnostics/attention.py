@@ -39,7 +39,9 @@ def attention_maps(subject: Subject) -> Finding:
     starts = np.append(0, reader.rows[:-1] + 1)
     summed, seen = (np.add.reduceat(a, starts, axis=-1) for a in (weights, visible))
     rows = reader.rows
-    table = tidy({"weight": summed}, layer=None, head=None, query=rows, key=rows)
+    table = tidy(
+        {"weight": summed}, layer=subject.attention_layers, head=None, query=rows, key=rows
+    )
     caption = "Each head's attention weights on one example. Grey keys are masked."
     if len(rows) < len(reader.coords):
         caption += " A cell sums the keys since the one before."
@@ -98,7 +100,7 @@ def _sizes(subject: Subject) -> tuple[list[InputSize], str]:
 def _spread(subject: Subject) -> pd.DataFrame:
     reader = subject.reader
     count = min(subject.few, max(_MOST_TOKENS // len(reader.coords), 1))
-    found = finite(reader.activations(reader.examples, count, "attention", "visible"))
+    found = finite(subject.attention(count, "attention", "visible"))
     weights = _with_uniform(found)
     values = {
         "entropy": measures.attention_entropy(weights).mean(0),
@@ -108,7 +110,9 @@ def _spread(subject: Subject) -> pd.DataFrame:
         values["weight on token 0"] = weights[..., 0].mean((0, -1))
     heads = [*range(subject.dims.heads), "uniform"]
     stacked = np.stack(list(values.values()))
-    return tidy({"value": stacked}, measure=list(values), layer=None, head=heads)
+    return tidy(
+        {"value": stacked}, measure=list(values), layer=subject.attention_layers, head=heads
+    )
 
 
 def _with_uniform(found: Arrays) -> Float[np.ndarray, "N L H+1 Q K"]:
@@ -144,7 +148,7 @@ def attention_by_offset(subject: Subject) -> Finding:
 def by_offset(subject: Subject, values: np.ndarray, counted: np.ndarray, name: str) -> pd.DataFrame:
     """The means of (N, L, H, Q, K) values, for the offsets that are visible."""
     offsets, means = mean_by(values, subject.offset, counted)
-    table = tidy({name: means}, layer=None, head=None, offset=None)
+    table = tidy({name: means}, layer=subject.attention_layers, head=None, offset=None)
     by_axis = offsets[table.pop("offset")].astype(int).T
     names = ["row_offset", "column_offset"] if subject.reader.grid else ["offset"]
     for column, offset in reversed(list(zip(names, by_axis, strict=True))):

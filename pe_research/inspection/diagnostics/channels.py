@@ -6,7 +6,7 @@ import pandas as pd
 from pe_research.analysis import diagnostics as measures
 from pe_research.analysis.diagnostics.channels import INFORMATIVE, OUTLIER
 from pe_research.inspection.charts import Chart, Finding, Heat, Lines, tidy
-from pe_research.inspection.diagnostics.subject import Subject, listed
+from pe_research.inspection.diagnostics.subject import Subject, listed, require
 
 _SHOWN = 4
 _TRACKS = 0.1  # The share of a channel's variance from which it is said to track position.
@@ -14,6 +14,7 @@ _TRACKS = 0.1  # The share of a channel's variance from which it is said to trac
 
 def positional_neurons(subject: Subject) -> Finding:
     neurons, names = subject.states["neurons"], subject.layer_names
+    require(len(neurons) == len(names), "It needs an MLP in every layer.")
     scores = [measures.positional_neurons(layer) for layer in neurons]
     counts = [(layer.information > INFORMATIVE).sum() for layer in scores]
     best = [layer.information.nlargest(_SHOWN).index for layer in scores]
@@ -21,7 +22,8 @@ def positional_neurons(subject: Subject) -> Finding:
     table = _ranked(scores, "information", "layer", names)
     return Finding(
         "The mutual information between a neuron's firing and position, in nats, on shuffled "
-        "inputs. The second figure shows where each layer's top neurons fire, however weak.",
+        "inputs. A neuron fires if it is above 0. The second figure shows where each layer's top "
+        "neurons fire, however weak.",
         {
             "": Lines(table, "rank", "information", line="layer", x_scale="log"),
             "-top": _curves(subject, rates, best, "firing_rate", "neuron", names),

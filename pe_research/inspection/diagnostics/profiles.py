@@ -54,7 +54,7 @@ def position_similarity(subject: Subject) -> Finding:
     require(subject.overrides("embed", "qk_input"), reason)
     reader, rows = subject.reader, subject.reader.rows
     added = finite(reader.measure(interventions.added_vectors, reader.examples, 1))["added"][0]
-    names = ["input", *(f"before q and k, {name}" for name in subject.layer_names)]
+    names = ["input", *(f"before q and k, layer {n}" for n in subject.dims.attention_layers)]
     sites: dict[str, np.ndarray] = {}
     for name, vectors in zip(names, added[:, int(subject.dims.class_token) :], strict=True):
         is_new = not any(np.array_equal(unit(vectors), other) for other in sites.values())

@@ -17,6 +17,10 @@ def pe_lrp(subject: Subject) -> Finding:
     hooks = [hook for hook in UNEXPLAINED if encoding.overrides(hook)]
     require(not hooks, f"Relevance has no rule for the hooks {', '.join(hooks)}.")
     require(not ensemble_in(encoding), "Relevance has no rule for an ensemble.")
+    block = reader.model.settings.design
+    require(not block.delta_layers, "Relevance has no rule for a recurrent layer.")
+    own = [name for name in ("forward", "feed_forward", "normalizer") if block.overrides(name)]
+    require(not own, f"Relevance has no rule for {block.name}'s own {' and '.join(own)}.")
     changed = {n for n in range(subject.dims.layers) if encoding.at_layer(n).overrides("qkv")}
     require(changed <= set(subject.pairs), "The encoding changes q and k, but not by a rotation.")
 

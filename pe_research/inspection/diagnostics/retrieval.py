@@ -46,7 +46,7 @@ def attention_basin(subject: Subject) -> Finding:
     _require_depth(subject)
     reader, length = subject.reader, int(subject.reader.size)
     require(not parts_of(reader.model.encoding, Rereading), "The extension may move the items.")
-    task = reader.recipe.task
+    task, layers = reader.recipe.task, subject.attention_layers
     prompt = task.prompt_length(length)
     item = max(task.prompt_length(length + 1) - prompt, 1)
     # The first item holds the attention sink, and the prompt ends with the question.
@@ -68,7 +68,7 @@ def attention_basin(subject: Subject) -> Finding:
     filled = len(np.unique(slots[slots >= 0])) == count
     require(filled, "Some segment holds nothing but the fact. Inspect a greater length.")
     profile = measures.attention_by_slot(np.concatenate(means), slots)
-    table = tidy({"weight_per_token": profile}, layer=None, slot=None)
+    table = tidy({"weight_per_token": profile}, layer=layers, slot=None)
     return Finding(
         f"The mean attention from the question and the answer to one token in each of {count} "
         "segments of the prompt, over all heads. The first item is left out as the attention "
@@ -77,5 +77,5 @@ def attention_basin(subject: Subject) -> Finding:
         "leave ripples of its own.",
         {"": Lines(table, "slot", "weight_per_token", line="layer", y_range=(0, None))},
         f"The lower end over the middle: "
-        f"{listed(subject.layer_names, measures.attention_basin(profile))}.",
+        f"{listed(subject.attention_names, measures.attention_basin(profile))}.",
     )

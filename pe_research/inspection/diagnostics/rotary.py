@@ -19,11 +19,15 @@ _ROUNDED = {"float32": (0, 0), "q and k in bfloat16": (1, 0), "positions in bflo
 _INVARIANT = 1e-4  # The weight that a small shift may move in a row, in float32.
 
 
+def _of_layer(subject: Subject, layer: int, *names: str) -> list[np.ndarray]:
+    return [subject.heads[name][:, subject.attention_layers.index(layer)] for name in names]
+
+
 def frequency_usage(subject: Subject) -> Finding:
     require(subject.pairs, _NO_PAIRS)
     tables = []
     for layer, pairs in subject.pairs.items():
-        vectors = [subject.heads[name][:, layer] for name in _VECTORS]
+        vectors = _of_layer(subject, layer, *_VECTORS)
         usage = np.stack([measures.frequency_usage(each, pairs.pair_of) for each in vectors])
         values = {"mean_norm": usage, "frequency": pairs.frequency}
         tables.append(tidy(values, vector=_VECTORS, head=None, pair=None).assign(layer=layer))
@@ -43,8 +47,8 @@ def massive_values(subject: Subject) -> Finding:
         width > MASSIVE, f"In a head of {width} channels, none can pass {MASSIVE:g} times the mean."
     )
     tables = []
-    for layer in range(subject.dims.layers):
-        found = [measures.massive_values(subject.heads[name][:, layer]) for name in _VECTORS]
+    for layer in subject.attention_layers:
+        found = [measures.massive_values(each) for each in _of_layer(subject, layer, *_VECTORS)]
         values = {
             "size": [each.size for each in found],
             "massive": [each.massive for each in found],
@@ -69,11 +73,10 @@ def massive_values(subject: Subject) -> Finding:
 def positional_heads(subject: Subject) -> Finding:
     require(subject.pairs, _NO_PAIRS)
     require(subject.dims.head_width > 2, "A head has only one pair of channels.")
-    tables, heads = [], subject.heads
+    tables, names = [], ("hooked_q", "hooked_k", "visible", "product")
     for layer, pairs in subject.pairs.items():
-        q, k, visible = (heads[name][:, layer] for name in ("hooked_q", "hooked_k", "visible"))
+        q, k, visible, (product, *_) = _of_layer(subject, layer, *names)
         plain = np.einsum("qhd,khd->hqk", q[0], k[0]) / math.sqrt(subject.dims.head_width)
-        product = heads["product"][0, layer]
         require(
             np.abs(plain - product)[visible[0]].max() <= 1e-3 * np.abs(product).max(),
             "The encoding replaces the product of q and k, so the pairs do not add up to it.",
@@ -85,19 +88,19 @@ def positional_heads(subject: Subject) -> Finding:
         tables.append(tidy(values, head=None, distance=found.distance).assign(layer=layer))
     table = pd.concat(tables, ignore_index=True)
     best = table.groupby(["layer", "head"]).score.first().nlargest(3)
-    names = [f"layer {layer} head {head}" for layer, head in best.index]
+    heads = [f"layer {layer} head {head}" for layer, head in best.index]
     return Finding(
         "The pair that adds most to the logit, numbered from the highest frequency, as a mean at "
         "each distance. A head's score is the rank correlation of the two: near 1, its low "
         "frequencies serve long distances. With few distances, high scores also arise by chance.",
         {"": Lines(table, "distance", "dominant_pair", line="head", across="layer")},
-        f"Highest scores: {listed(names, best)}.",
+        f"Highest scores: {listed(heads, best)}.",
     )
 
 
 def bf16_drift(subject: Subject) -> Finding:
     require(any(part.reads for part in subject.parts), "The encoding reads no positions to shift.")
-    reader, heads = subject.reader, subject.dims.layers * subject.dims.heads
+    reader, heads = subject.reader, len(subject.attention_layers) * subject.dims.heads
     count = min(subject.few, 4)
 
     def attend(shift: int, rounded: str) -> dict[str, np.ndarray]:

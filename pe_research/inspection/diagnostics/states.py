@@ -11,7 +11,7 @@ from pe_research.inspection.charts import Finding, Heat, Lines, tidy
 from pe_research.inspection.diagnostics.subject import Subject, finite, listed, require
 from pe_research.inspection.reader import taking
 
-_NOT_CAUSAL = "It is an effect of the causal mask, and this model has none."
+_NOT_CAUSAL = "It is an effect of the causal mask, and this model's prompt has none."
 _SIMULATED = 32  # Tokens.
 _MASK_ALONE = "not this run: a simulation of the mask alone"
 
@@ -52,7 +52,7 @@ def adjacency(subject: Subject) -> Finding:
 
 
 def variance_shrinkage(subject: Subject) -> Finding:
-    require(subject.dims.causal, _NOT_CAUSAL)
+    require(not subject.dims.sees_later_keys, _NOT_CAUSAL)
     outputs = subject.states["attention_output"]
     seen = subject.coords[:, 0].astype(int) + 1  # A start marker takes its share of the weight.
     found = [measures.variance_shrinkage(layer, seen) for layer in outputs]
@@ -121,8 +121,12 @@ def decomposition(subject: Subject) -> Finding:
 
 
 def causal_pattern(subject: Subject) -> Finding:
-    require(subject.dims.causal, _NOT_CAUSAL)
-    reader, rows = subject.reader, subject.reader.rows[subject.varying]
+    require(not subject.dims.sees_later_keys, _NOT_CAUSAL)
+    reader, rows, names = (
+        subject.reader,
+        subject.reader.rows[subject.varying],
+        subject.attention_names,
+    )
     require(len(rows) >= 4, "It needs at least 4 tokens. Inspect a larger input.")
     total, count = np.zeros(()), np.zeros(())
     for chunk in reader.chunks(taking("logits"), subject.shuffled, reader.count, rows):
@@ -130,7 +134,7 @@ def causal_pattern(subject: Subject) -> Finding:
         finite({"logits": logits[logits != -np.inf]})
         total = total + np.where(np.isfinite(logits), logits, 0).sum((0, 2))
         count = count + np.isfinite(logits).sum((0, 2))
-    own = _pattern(ratio(total, count), rows, subject.layer_names)
+    own = _pattern(ratio(total, count), rows, names)
     require(len(own.table), "No query sees a key before its own.")
     simulated = measures.causal_pattern(np.eye(_SIMULATED))[None]
     return Finding(

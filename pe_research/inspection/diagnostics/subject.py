@@ -19,6 +19,7 @@ from pe_research.training.settings import EvalSettings
 
 _MOST_SCORES = 2**24  # In one array of attention weights.
 _MOST_EXAMPLES = 32
+_NO_ATTENTION = "Every layer is recurrent, so none has attention."
 
 
 class DoesNotApply(Exception):
@@ -86,6 +87,8 @@ class Subject:
             "positions.": self.overrides("positions") and reader.random_positions,
             "This encoding changes what the heads put out, so the attention weights do not tell "
             "all that they mix.": self.overrides("mix", "output"),
+            f"The layers {list(self.dims.recurrent_layers)} are recurrent. Their mixer's output "
+            "counts as the attention's.": self.dims.recurrent_layers,
             "The model is an ensemble. All but the accuracy comes from its first "
             "member.": ensemble_in(reader.model.encoding),
         }
@@ -109,12 +112,27 @@ class Subject:
         apart[:, : self.dims.causal] = np.nan
         return apart
 
+    @property
+    def attention_layers(self) -> list[int]:
+        """The layers for which arrays of attention have an entry."""
+        require(self.dims.attention_layers, _NO_ATTENTION)
+        return self.dims.attention_layers
+
+    @property
+    def attention_names(self) -> list[str]:
+        return [self.layer_names[layer] for layer in self.attention_layers]
+
     @functools.cached_property
     def heads(self) -> Arrays:
         """Each head's vectors, logits and attention weights, on real examples."""
         names = "attention", "visible", "product", "q", "k", "v", "hooked_q", "hooked_k"
-        found = self.reader.activations(self.reader.examples, self.few, *names)
+        found = self.attention(self.few, *names)
         return finite(found | {"product": np.where(found["visible"], found["product"], 0)})
+
+    def attention(self, count: int, *names: str) -> Arrays:
+        """Arrays of the layers with attention, on `count` real examples."""
+        require(self.dims.attention_layers, _NO_ATTENTION)
+        return self.reader.activations(self.reader.examples, count, *names)
 
     @functools.cached_property
     def varying(self) -> np.ndarray:
@@ -159,4 +177,6 @@ class Subject:
         rows = np.flatnonzero((reader.coords < 16).all(-1))
         rotated = reader.measure(rotated_channels, reader.examples, 1, rows)["rotated"][0]
         found = (find_pairs(layer, reader.coords[rows]) for layer in rotated)
-        return {layer: pairs for layer, pairs in enumerate(found) if pairs}
+        return {
+            layer: pairs for layer, pairs in zip(self.attention_layers, found, strict=True) if pairs
+        }
