@@ -43,7 +43,6 @@ class Model(abc.ABC):
     """A Transformer and the way it answers. Its methods are pure, and take one example."""
 
     protocol: ClassVar[str]
-    separators: ClassVar[int] = 0  # Slots between the prompt and the answer.
 
     settings: ModelSettings
     encoding: Encoding
@@ -57,6 +56,7 @@ class Model(abc.ABC):
     train_grid: tuple[int, ...] | None = None
     module: type[Transformer] = Transformer
     tag_shapes: tuple[tuple[str, tuple[int, ...]], ...] = ()  # Of one token's real-valued tags.
+    separators: int = 0  # Slots between the prompt and the answer.
     marker: int | None = (
         None  # An id of the vocabulary that serves as `blank`, in place of a new one.
     )
@@ -192,11 +192,13 @@ class Encoder(Model):
         return self._apply(weights, self._without_answer(example, ctx), None, wanted)[0]
 
 
+@dataclasses.dataclass(frozen=True)
 class Decoder(Model):
     """Reads the prompt and a blank as separator, then predicts each token from those before."""
 
     protocol = "greedy"
-    separators = 1
+
+    separators: int = 1
 
     def logits(
         self, weights: Weights, example: Example, ctx: Context, slots: int
