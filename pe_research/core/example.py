@@ -23,7 +23,8 @@ class Example:
     given: Bool[Array, "T"] | None = None
     # An image, which stands for the prompt. Its labels are then the only tokens.
     patches: UInt8[Array, "rows columns F"] | None = None
-    # For a coordinate network: where each slot is, and the true values there.
+    # For a coordinate network: where each slot is, and the true values there. For an image in
+    # training, `values` may hold the weight of each class in each label.
     points: Float[Array, "T A"] | None = None
     values: Float[Array, "T channels"] | None = None
 

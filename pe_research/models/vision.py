@@ -5,6 +5,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Float, PRNGKeyArray, UInt8
 
 from pe_research.core import Context, Encoding, Example
@@ -21,6 +22,15 @@ class VisionTransformer(nn.Module):
     classes: int
     query_block: int | None = None
     remat: bool = False
+    # Of each channel, for pixels from 0 to 1. Without them, pixels are scaled to run from -1 to 1.
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+    def _normalized(self, patches: Array) -> Float[Array, "rows columns F"]:
+        if not self.mean:
+            return patches / 127.5 - 1
+        mean, std = (jnp.tile(jnp.array(a), self.settings.patch**2) for a in (self.mean, self.std))
+        return (patches / 255 - mean) / std
 
     @nn.compact
     def __call__(
@@ -32,7 +42,7 @@ class VisionTransformer(nn.Module):
         params = encoding.params_at(tree, None)
 
         project = block.dense(patches.shape[-1], settings.width, "patch", True, ctx.dims)
-        x = encoding.regrid(params, ctx.tap("tokens", project(patches / 127.5 - 1)), ctx)
+        x = encoding.regrid(params, ctx.tap("tokens", project(self._normalized(patches))), ctx)
         if x.shape[:-1] != ctx.grid:
             ctx = ctx.with_grid(x.shape[:-1])
         x = ctx.from_grid(x)
@@ -61,11 +71,16 @@ class ViT(Model):
 
     channels: int
     labels: int
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+    binary_loss: bool = False
 
     @property
     def network(self) -> Any:
         sizes = self.labels, self.output_vocab, self.query_block
-        return VisionTransformer(self.settings, self.encoding, *sizes, self.remat)
+        return VisionTransformer(
+            self.settings, self.encoding, *sizes, self.remat, self.mean, self.std
+        )
 
     def init(self, key: PRNGKeyArray) -> Weights:
         grid = self.train_grid or ()
@@ -76,6 +91,17 @@ class ViT(Model):
         self, weights: Weights, example: Example, ctx: Context, slots: int
     ) -> tuple[Float[Array, "slots classes"], Float[Array, "T D"]]:
         return self.network.apply({"params": weights}, example.patches, ctx)
+
+    def loss_and_counts(
+        self, logits: Float[Array, "labels classes"], example: Example
+    ) -> tuple[Array, ...]:
+        """Only training examples carry class weights, so every run is scored by the same loss."""
+        loss, *counts = super().loss_and_counts(logits, example)
+        if (weights := example.values) is None:
+            return loss, *counts
+        if self.binary_loss:  # As in DeiT III, each class that is in the image at all is present.
+            return optax.sigmoid_binary_cross_entropy(logits, weights > 0).mean(), *counts
+        return optax.softmax_cross_entropy(logits, weights).mean(), *counts
 
     def _whole_pass(self, weights: Weights, example: Example, ctx: Context) -> None:
         self.outputs(weights, example, ctx, self.labels)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from pe_research.core.resolution import Shape
 from pe_research.tasks.task import Stream, Task
 
 Growth = Literal["resize", "canvas"]
+Picture = Shaped[np.ndarray, "height width channels"]
+Originals = tuple[Callable[[int], Picture], Int[np.ndarray, "B labels"]]
 
 
 class View(NamedTuple):
@@ -40,7 +43,7 @@ class ImageTask(Task):
     models = ("vit",)
     input_vocab = 0
     labels: ClassVar[int] = 1
-    augmentable: ClassVar[bool] = False  # Whether crops and flips leave the labels true.
+    augmentable: ClassVar[bool] = False  # Whether crops, flips and colours leave the labels true.
 
     if TYPE_CHECKING:
 
@@ -59,6 +62,11 @@ class ImageTask(Task):
     def dtype(self) -> type[np.generic]:
         """Of the pixels, which run from 0 to 255. Images of more than 8 bits need float32."""
         return np.uint8
+
+    @property
+    def normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Each channel's mean and deviation, for pixels from 0 to 1. Empty ones stand for 0.5."""
+        return (), ()
 
     def check_view(self, view: View) -> None:
         """Raises `UsageError` if the task cannot be shown so."""
@@ -83,9 +91,15 @@ class ImageTask(Task):
         images, labels = draw(random, count, view.trained, view)
         return Labelled(np.stack([resized(image, view.shown) for image in images]), labels)
 
+    def originals(self, seed: int, first: int, count: int, view: View) -> Originals:
+        """A training batch to crop from: a function that gives each image at its own size, and
+        the labels."""
+        images, labels = self.batch("train", seed, first, count, view)
+        return images.__getitem__, labels
 
-def generator(stream: Stream, seed: int, first: int) -> np.random.Generator:
-    return np.random.default_rng([seed, first, *stream.encode()])
+
+def generator(purpose: str, seed: int, first: int) -> np.random.Generator:
+    return np.random.default_rng([seed, first, *purpose.encode()])
 
 
 def in_epochs(size: int, seed: int, numbers: Int[np.ndarray, "n"]) -> Int[np.ndarray, "n"]:
@@ -102,11 +116,24 @@ def _shuffled(size: int, seed: int, epoch: int) -> Int[np.ndarray, "size"]:
 
 
 def resized(
-    image: Shaped[np.ndarray, "h w C"], shape: Shape
-) -> Shaped[np.ndarray, "height width C"]:
-    """Bilinear, and averaged over the pixels that merge if it shrinks."""
-    if image.shape[:2] == shape:
+    image: Picture,
+    shape: Shape,
+    method: Image.Resampling = Image.Resampling.BILINEAR,
+    box: tuple[float, float, float, float] | None = None,
+) -> Picture:
+    """Averaged over the pixels that merge if it shrinks. `box` is the part to take, as Pillow's."""
+    if image.shape[:2] == shape and not box:
         return image
     planes = (Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0))
-    scaled = (plane.resize(shape[::-1], Image.Resampling.BILINEAR) for plane in planes)
-    return np.stack([np.asarray(plane) for plane in scaled], -1)
+    scaled = np.stack([np.asarray(plane.resize(shape[::-1], method, box)) for plane in planes], -1)
+    return scaled if method == Image.Resampling.BILINEAR else scaled.clip(0, 255)  # It overshoots.
+
+
+def center_cropped(image: Picture, shape: Shape, share: float) -> Picture:
+    """The middle of the image, once it is scaled to just cover `shape / share`, as in DeiT."""
+    (height, width), (rows, columns) = image.shape[:2], (int(side / share) for side in shape)
+    rows, columns = max(rows, columns * height // width), max(columns, rows * width // height)
+    top, left = round((rows - shape[0]) / 2), round((columns - shape[1]) / 2)
+    corners = np.array([left, top, left + shape[1], top + shape[0]])
+    box = corners * [width, height, width, height] / [columns, rows, columns, rows]
+    return resized(image, shape, Image.Resampling.BICUBIC, tuple(box.tolist()))

@@ -61,6 +61,11 @@ class HostRecipe(Recipe):
     def lay_out(self, *arrays: Any) -> Example:
         return jax.vmap(self.example, 0, per_example())(*arrays)
 
+    def training_batch(self, key: PRNGKeyArray, *arrays: Any) -> Example:
+        """One step's batch, as it is trained on."""
+        keys = example_keys(derive(key, "data"), jnp.arange(len(arrays[0])))
+        return self.lay_out(*jax.vmap(self.augmented)(keys, *arrays))
+
     def training_feed(self, placement: Placement) -> Feed:
         return _chunks(self.task, self.without_encoding, placement)
 
@@ -85,8 +90,7 @@ def _chunks(_: Task, recipe: HostRecipe, placement: Placement) -> Feed:
     ]
 
     def batch(seed: Array, step: Array, arrays: list[Array]) -> Example:
-        keys = example_keys(derive(make_key(seed, "train", step), "data"), jnp.arange(count))
-        return recipe.lay_out(*jax.vmap(recipe.augmented)(keys, *arrays))
+        return recipe.training_batch(make_key(seed, "train", step), *arrays)
 
     def prepare(seeds: Int[Array, "P"], first: Int[Array, ""], arrays: list[Array]) -> Example:
         members = jax.vmap(batch, (0, None, 0), per_example())

@@ -2,14 +2,24 @@
 
 import dataclasses
 import functools
+from typing import Annotated
 
 import numpy as np
 
 from pe_research.core import UsageError
+from pe_research.core.options import Fraction, Within
 from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.data.split_names import some
-from pe_research.tasks.image_task import ImageTask, Labelled, Stream, View, generator, in_epochs
+from pe_research.tasks.image_task import (
+    ImageTask,
+    Labelled,
+    Originals,
+    Stream,
+    View,
+    generator,
+    in_epochs,
+)
 from pe_research.tasks.vision.data import building, prepared
 from pe_research.tasks.vision.data.dataset import Batch, Dataset
 from pe_research.tasks.vision.data.folders import FolderRecords
@@ -21,7 +31,9 @@ from pe_research.tasks.vision.data.source import ImageRecords
 class Images(ImageTask):
     """The class of a real image, from a TFDS set or a folder with a subfolder for each class.
 
-    Beside `tfds`, `path` is the folder that holds that set's files.
+    Beside `tfds`, `path` is the folder that holds that set's files. Images are stretched to each
+    resolution, unless `center_crop` is the share of the short side to keep. `mean` and `std` have
+    an entry for each channel, for pixels from 0 to 1.
     """
 
     name = "images"
@@ -30,6 +42,9 @@ class Images(ImageTask):
 
     tfds: str = ""
     path: str = ""
+    center_crop: Annotated[float, Within(lambda x: 0.1 <= x <= 1, "from 0.1 to 1")] | None = None
+    mean: tuple[Fraction, ...] = ()
+    std: tuple[Annotated[float, Within(lambda x: 1e-3 <= x <= 1, "from 0.001 to 1")], ...] = ()
 
     def _source(self) -> ImageRecords:
         folder = expanded(self.path) if self.path else None
@@ -52,7 +67,7 @@ class Images(ImageTask):
 
     @functools.cached_property
     def _data(self) -> Dataset:
-        return Dataset(self._source())
+        return Dataset(self._source(), self.center_crop)
 
     @property
     def channels(self) -> int:
@@ -61,6 +76,15 @@ class Images(ImageTask):
     @property
     def dtype(self) -> type[np.generic]:
         return self._data.dtype
+
+    @property
+    def normalization(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        if (self.mean or self.std) and not len(self.mean) == len(self.std) == self.channels:
+            raise UsageError(
+                f"{self.spec} needs both mean and std, each with {self.channels} "
+                f"{'entry' if self.channels == 1 else 'entries'}: one for each channel."
+            )
+        return self.mean, self.std
 
     @property
     def left_out(self) -> int:
@@ -92,6 +116,10 @@ class Images(ImageTask):
 
     def count(self, stream: Stream) -> int:
         return len(self._data.labels[stream])
+
+    def originals(self, seed: int, first: int, count: int, view: View) -> Originals:
+        places, data = in_epochs(self.count("train"), seed, first + np.arange(count)), self._data
+        return lambda slot: data.original(int(places[slot])), data.labels["train"][places, None]
 
     def batch(self, stream: Stream, seed: int, first: int, count: int, view: View) -> Labelled:
         size, numbers = self.count(stream), first + np.arange(count)

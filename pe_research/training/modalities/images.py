@@ -1,4 +1,4 @@
-"""Images for a ViT: read on the host, then cropped, flipped and cut into patches on the device."""
+"""Images for a ViT: read on the host, then shifted, mixed and cut into patches on the device."""
 
 import dataclasses
 import functools
@@ -17,6 +17,12 @@ from pe_research.models import Model, ViT
 from pe_research.tasks import ImageTask, View
 from pe_research.tasks.image_task import Growth
 from pe_research.tasks.task import Stream
+from pe_research.training.augmentation import (
+    check_augmentation,
+    mixed,
+    partner_share,
+    training_images,
+)
 from pe_research.training.data import unpadded_example
 from pe_research.training.host import HostRecipe
 from pe_research.training.recipe import InputSize, Prompt
@@ -51,6 +57,9 @@ class ImageRecipe(HostRecipe):
             train_grid=self.pretrain_grid or self.grid(self.train.resolution),
             channels=self.task.channels,
             labels=self.task.labels,
+            mean=self.task.normalization[0],
+            std=self.task.normalization[1],
+            binary_loss=self.train.binary_loss,
         )
 
     @property
@@ -100,13 +109,7 @@ class ImageRecipe(HostRecipe):
 
     def check(self, settings: EvalSettings) -> None:
         train = self.train
-        if (train.crop or train.flip) and not self.task.augmentable:
-            raise UsageError(
-                f"Crops and flips would make the labels of {self.task.name} wrong. Remove "
-                "train.crop and train.flip."
-            )
-        if train.crop >= min(shape_of(train.resolution)):
-            raise UsageError("train.crop could move the whole image out of sight. Lower it.")
+        check_augmentation(self.task, train)
         sizes = [("eval.resolutions", size) for size in self.tested(settings)]
         for key, size in [("train.resolution", train.resolution), *sizes]:
             self._check_views(key, size, self.eval_modes(size, settings))
@@ -141,7 +144,10 @@ class ImageRecipe(HostRecipe):
         self, split: Stream, seed: int, first: int, count: int, size: InputSize, eval_mode: Any
     ) -> tuple[np.ndarray, ...]:
         view = self.view(size, eval_mode or "resize")
-        images, labels = self.task.batch(split, seed, first, count, view)
+        if split == "train":
+            images, labels = training_images(self.task, self.train, seed, first, count, view)
+        else:
+            images, labels = self.task.batch(split, seed, first, count, view)
         return images, labels.astype(np.int32)
 
     def example(self, *arrays: Any) -> Example:
@@ -159,6 +165,19 @@ class ImageRecipe(HostRecipe):
         if self.train.flip:
             image = jnp.where(jax.random.bernoulli(derive(key, "flip")), image[:, ::-1], image)
         return image, labels
+
+    def training_batch(self, key: PRNGKeyArray, *arrays: Any) -> Example:
+        """With mixing, training accuracy is against the label that has the larger weight."""
+        batch: Any = super().training_batch(key, *arrays)
+        train, weights = self.train, jax.nn.one_hot(batch.tokens, self.task.output_vocab)
+        if not (train.mixup or train.cutmix):
+            return dataclasses.replace(batch, values=weights) if train.binary_loss else batch
+        shape = arrays[0].shape[1:]
+        share = partner_share(derive(key, "mixing"), shape[:2], train.mixup, train.cutmix)
+        by_patch = patches_of(jnp.broadcast_to(share[..., None], shape), self.model_settings.patch)
+        patches, weights = mixed(batch.patches, by_patch), mixed(weights, share.mean())
+        labels = weights.argmax(-1)
+        return dataclasses.replace(batch, patches=patches, values=weights, tokens=labels)
 
     def validation_batch(self, size: InputSize, count: int) -> Example:
         return super().validation_batch(size, min(count, self.task.count("validation") or count))

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import math
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from jaxtyping import Int, Shaped
 
 from pe_research.core.resolution import Shape
 from pe_research.errors import UsageError
-from pe_research.tasks.image_task import Stream, resized
+from pe_research.tasks.image_task import Picture, Stream, center_cropped, resized
 from pe_research.tasks.vision.data.decoding import FULL_RANGES, scaled
 from pe_research.tasks.vision.data.index import (
     IDENTITY,
@@ -37,10 +38,12 @@ def _memory_budget() -> int:
 
 
 class Dataset:
-    def __init__(self, source: ImageRecords) -> None:
+    def __init__(self, source: ImageRecords, center_crop: float | None = None) -> None:
         # Training has a budget of its own, so that scoring never pushes it out.
         self._free_bytes = dict.fromkeys(("train", "scoring"), _memory_budget())
         self._held: dict[tuple[Stream, Shape], tuple[Batch, int]] = {}  # With how many are read.
+        self._originals: dict[int, Picture] = {}  # By their place in the training stream.
+        self._center_crop = center_crop
         self._source, self._index = source, index_of(source)
         self._records, self.left_out = split(source, self._index)
         self.classes, self.skipped = source.classes, source.skipped
@@ -78,6 +81,15 @@ class Dataset:
             self._held[key] = held, filled
         return held[places]
 
+    def original(self, place: int) -> Picture:
+        """The image at a place in the training stream, at its own size."""
+        if (pixels := self._originals.get(place)) is None:
+            (pixels,) = self._decoded([int(self._records["train"][place])])
+            if pixels.nbytes <= self._free_bytes["train"]:
+                self._free_bytes["train"] -= pixels.nbytes
+                self._originals[place] = pixels
+        return np.broadcast_to(pixels, (*pixels.shape[:2], self.channels))
+
     def _streamed(self, records: Int[np.ndarray, "B"], shape: Shape) -> Batch:
         import grain
 
@@ -88,6 +100,12 @@ class Dataset:
 
     def _load(self, numbers: list[int], shape: Shape) -> Batch:
         images = np.empty((len(numbers), *shape, self.channels), self.dtype)
+        share = self._center_crop
+        for slot, pixels in enumerate(self._decoded(numbers)):
+            images[slot] = center_cropped(pixels, shape, share) if share else resized(pixels, shape)
+        return images
+
+    def _decoded(self, numbers: list[int]) -> Iterator[Picture]:
         digests = self._index["digest"][numbers].tolist()
         for slot, (data, _) in enumerate(self._source.read(numbers)):
             if content_hash(data) != digests[slot]:
@@ -95,6 +113,4 @@ class Dataset:
                     f"{self._source.describe(numbers[slot])} has changed since the sweep began. "
                     "Put it back, or start the sweep again on the new data."
                 )
-            pixels = scaled(self._source.decode(data), self._ranges)
-            images[slot] = resized(pixels.astype(self.dtype, copy=False), shape)
-        return images
+            yield scaled(self._source.decode(data), self._ranges).astype(self.dtype, copy=False)
