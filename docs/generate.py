@@ -25,6 +25,7 @@ from pe_research.cli import arguments
 from pe_research.core.hooks import HOOKS, ModelKind
 from pe_research.encodings import not_implemented
 from pe_research.inspection.trained import TrainedModel
+from pe_research.models import block
 from pe_research.runs.config import DEFAULTS, TYPES
 from pe_research.sweep.forecast import TargetPlan
 from pe_research.sweep.trial import Trial
@@ -64,6 +65,11 @@ def _catalogue(kind: Any) -> str:
     keys = [key for key in entries[0] if any(entry[key] for entry in entries)]
     rows = ([cell(key, entry[key]) for key in keys] for entry in entries)
     return _table([key.capitalize() for key in keys], rows)
+
+
+def _blocks() -> str:
+    shared = _names(f"{name}={value!r}" for name, value in vars(block.Block()).items())
+    return f"`Block` has {shared}. Each block changes these:\n\n{_catalogue('blocks')}"
 
 
 def _bullets(texts: dict[str, str]) -> str:
@@ -253,6 +259,9 @@ def _hooks() -> str:
 
 PARTS: dict[str, Callable[[], str]] = {
     "encodings": lambda: _catalogue("encodings"),
+    "blocks": _blocks,
+    "block_methods": lambda: _members(block.Block, block.METHODS),
+    "layer": lambda: _members(block.Layer),
     "tasks": lambda: _catalogue("tasks"),
     "configs": lambda: _catalogue("configs"),
     "absent_methods": lambda: _bullets(not_implemented.METHODS),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 import math
 from typing import Annotated, Any, ClassVar, Literal, Protocol
 
@@ -9,7 +10,7 @@ import flax.linen as nn
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Dims, Natural, Positive, UsageError
-from pe_research.core.options import Parsed, Rate, convert
+from pe_research.core.options import Parsed, Rate, convert, option_types
 from pe_research.core.spec import Named
 from pe_research.models import initializers
 from pe_research.models.initializers import Init
@@ -109,7 +110,10 @@ class Block(Named):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name, hint in option_types(Block).items():  # A subclass may give one a looser type.
+            object.__setattr__(self, name, convert(getattr(self, name), hint, name))
         idle = {
+            "with its own `forward`": ("norm_at", "parallel") * self.overrides("forward"),
             "with norm='rms'": ("norm_bias",) if self.norm == "rms" else (),
             "with mlp='none'": ("mlp_bias", "mlp_dropout", "parallel") * (self.mlp == "none"),
             f"with init={self.init!r}": ("init_std",) * (self.init not in initializers.WITH_STD),
@@ -128,11 +132,10 @@ class Block(Named):
     @classmethod
     def declaration_fault(cls) -> str:
         for name, member in vars(cls).items():
-            if name in Block.__dataclass_fields__ and name in Block().__dict__:
-                if name not in vars(cls).get("__annotations__", {}):
-                    return f"`{name} = {member!r}` needs a type, or it sets no default"
-            elif callable(member) and not hasattr(Block, name):
-                unused = [m for m in _METHODS if getattr(cls, m) is getattr(Block, m)]
+            if name in option_types(Block) and name not in inspect.get_annotations(cls):
+                return f"`{name} = {member!r}` needs a type, or it sets no default"
+            if callable(member) and not hasattr(Block, name):
+                unused = [m for m in METHODS if getattr(cls, m) is getattr(Block, m)]
                 if close := difflib.get_close_matches(name, unused, n=1, cutoff=0.75):
                     return f"`{name}` is never called. Did you mean `{close[0]}`? If not, rename it"
         return ""
@@ -208,4 +211,4 @@ class Block(Named):
         return self.embedding_std or initializers.token_std(self.init, self.init_std, dims)
 
 
-_METHODS = ("forward", "feed_forward", "normalizer", "initializer")
+METHODS = ("forward", "feed_forward", "normalizer", "initializer")

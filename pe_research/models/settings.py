@@ -86,6 +86,8 @@ class ModelSettings(Options):
         design, recurrent = self.design, self.recurrent_layers
         if self.norm and "norm_at" in design.changed():
             raise UsageError(f"model.norm ({self.norm}) contradicts {design.spec}. Keep one.")
+        if design.overrides("forward"):
+            self._refuse(("norm",), f"with {design.name}, which places its own norms")
         if self.kind == "vit":
             design.refuse(_FOR_TOKENS, "in a vit, which has no table of tokens")
         if design.mlp == "none":

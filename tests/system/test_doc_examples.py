@@ -114,21 +114,16 @@ def test_the_tutorial_runs_as_printed(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_fork_with_the_method_of_the_readme_and_a_new_model_option_trains(tmp_path):
+def test_a_fork_with_the_method_of_the_readme_and_the_block_of_the_manual_trains(tmp_path):
     package = shutil.copytree(ROOT / "pe_research", tmp_path / "pe_research")
     (package / "encodings/root_bias.py").write_text(example("root_bias.py"))
-    (field,) = blocks("docs/howto/model.md", "python")
-    for file, old, new in [
-        ("settings.py", "    patch: ", f"    {field}    patch: "),
-        ("block.py", "nn.relu", "getattr(nn, self.settings.activation)"),
-    ]:
-        path = package / "models" / file
-        path.write_text(path.read_text().replace(old, new))
-    config = TINY | {"encoding": "root_bias", "sweep": {"model": {"activation": ["relu", "gelu"]}}}
+    (package / "models/blocks/sandwich.py").write_text(example("sandwich_block.py"))
+    sweep = {"model": {"block": ["study", "sandwich_norm"]}}
+    config = TINY | {"encoding": "root_bias", "sweep": sweep}
     config["eval"] = {"lengths": [6], "examples": 16, "splits": ["test"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
     arguments = "--config", "config.json", "--workdir", "out", "--workers", 1
     result = run_command("sweep", *arguments, cwd=tmp_path)
     assert "2 runs: 2 done" in result.stdout, result.stderr
     curves = pd.read_csv(tmp_path / "out/curves.csv").query("metric == 'loss'")
-    assert curves.groupby("model.activation").value.mean().nunique() == 2
+    assert curves.groupby("model.block").value.mean().nunique() == 2

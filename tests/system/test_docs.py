@@ -134,7 +134,7 @@ def test_every_command_parses():
     assert len(commands) > 40
     for command in commands:
         for key in parse(shlex.split(command, comments=True)).overrides:
-            if key not in ("sweep.together", "sweep.model.activation"):  # A how-to adds the second.
+            if key != "sweep.together":
                 require_known(key.removeprefix("sweep."))
 
 
