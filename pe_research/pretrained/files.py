@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 
@@ -29,8 +31,8 @@ def library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError:
         raise UsageError(
-            f"This needs {name}, from the extra `pretrained`: pip install "
-            "'pe-research[pretrained]', or pip install '.[pretrained]' in the repository."
+            f"This needs {name}, from the extra `pretrained`. In pe_research's repository, run "
+            "pip install '.[pretrained]'."
         ) from None
 
 
@@ -44,14 +46,29 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
 @contextlib.contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
     safetensors = library("safetensors")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             yield file
-    except safetensors.SafetensorError as error:
-        raise UsageError(f"{path} is damaged ({error}). Get a new copy.") from None
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise UsageError(f"{path} is damaged or missing ({error}). Get a new copy.") from None
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    with open_tensors(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def write_tensors(path: Path, arrays: dict[str, Any]) -> None:
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    # Old versions of the transformers library refuse a file that names no format.
+    path.write_bytes(library("safetensors.numpy").save(tensors, {"format": "pt"}))
 
 
 @dataclasses.dataclass(frozen=True)
