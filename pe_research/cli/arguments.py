@@ -143,10 +143,13 @@ def _parser() -> argparse.ArgumentParser:
         "--offline", action="store_true", help="write W&B's files to wandb/ in the workdir instead"
     )
     listing = command("list", "List what there is to choose from.")
-    listing.add_argument("kind", choices=["encodings", "tasks", "configs"])
+    listing.add_argument("kind", choices=["encodings", "blocks", "tasks", "configs"])
     listing.add_argument("--json", action="store_true", help="print a JSON list of objects")
-    check = command("check", "Run the laws on an encoding or a task, and say what fails.")
+    check = command("check", "Run the laws on an encoding, a block or a task, and say what fails.")
     check.add_argument("spec", metavar="SPEC", help="such as 'randomized+rope(base=500)'")
+    check.add_argument(
+        "--block", metavar="SPEC", help="the block to try an encoding in, such as llama"
+    )
     for each in (sweep, plan, evaluate, listing, check):
         each.add_argument(
             "--plugin",
@@ -154,6 +157,6 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="FILE",
-            help="a Python file that defines encodings or tasks; may be repeated",
+            help="a Python file that defines encodings, blocks or tasks; may be repeated",
         )
     return parser

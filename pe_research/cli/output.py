@@ -114,7 +114,7 @@ def _upload(arguments: argparse.Namespace) -> int:
 
 def _check(arguments: argparse.Namespace) -> int:
     failures = 0
-    for finding in sweep.check(arguments.spec, arguments.plugins):
+    for finding in sweep.check(arguments.spec, arguments.plugins, arguments.block):
         failures += bool(finding.problem)
         verdict = "FAILED" if finding.problem else "ok"
         print(f"{verdict:6} {finding.model}: {finding.law}", flush=True)

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pe_research.checking import Finding, run_laws
+from pe_research.checking import Finding, run_block_laws, run_laws
 from pe_research.checking.tasks import check_task
 from pe_research.core.composition import compose
 from pe_research.core.options import convert
-from pe_research.encodings import parse_encoding
+from pe_research.encodings import known_encodings, parse_encoding
 from pe_research.errors import UsageError
 from pe_research.identity.changes import require_same_code, retire_changed_extensions, verdicts
+from pe_research.models.blocks import known_blocks
 from pe_research.runs.config import ConfigSource, shipped_configs
 from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.sweep.expansion import Sweep, expand
@@ -48,7 +49,7 @@ def run_sweep(
             run every config that it has had.
         workdir: A new or empty folder or `gs://` path, or the workdir of an earlier sweep.
         overrides: Values by dotted key, such as `{"train.steps": 100}`.
-        plugins: Python files that define encodings or tasks.
+        plugins: Python files that define encodings, blocks or tasks.
         workers: Processes on a CPU; one a core by default. One worker runs in this process.
         rank: Which share of the units to take, from 0.
         world_size: The number of shares. The rank that finishes last writes the report.
@@ -133,15 +134,22 @@ def _expanded(
         ) from None
 
 
-def check(spec: str, plugins: Plugins = ()) -> Iterator[Finding]:
-    """Runs the laws on an encoding or a task. A finding's `problem` is empty if its law holds.
+def check(spec: str, plugins: Plugins = (), block: str | None = None) -> Iterator[Finding]:
+    """Runs the laws on an encoding, a block or a task. A finding's `problem` is empty if it holds.
 
-    A position scheme on its own is tried with an encoding to read its positions.
+    A position scheme on its own is tried with an encoding to read its positions. `block` is the
+    block to try an encoding in. With `none` as the spec, that block alone is tried.
     """
     use_plugins(plugins)
     with blaming_plugins():
-        if spec.partition("(")[0].strip() in known_tasks():
+        name = spec.partition("(")[0].strip()
+        is_block = name in known_blocks().keys() - known_encodings().keys()
+        if block and (is_block or name in known_tasks()):
+            raise UsageError(f"--block is for trying an encoding, and {name} is none. Remove it.")
+        if name in known_tasks():
             return check_task(parse_task(spec))
+        if is_block or (block and name == "none"):
+            return run_block_laws(block or spec)
         encoding = parse_encoding(spec)
         readers = [parse_encoding(_READERS)] if encoding.unread_schemes else []
-        return run_laws(compose(encoding, *readers))
+        return run_laws(compose(encoding, *readers), block)
