@@ -17,6 +17,7 @@ from pe_research.core.composition import parts_of
 from pe_research.core.extension import Rereading
 from pe_research.core.taps import Point, Recorder
 from pe_research.models.ensemble import Ensembled, ensemble_in
+from pe_research.models.layer import require_mlp
 from pe_research.models.settings import ModelSettings
 from pe_research.models.transformer import Cache, Transformer, head
 
@@ -60,6 +61,9 @@ class Model(abc.ABC):
     marker: int | None = (
         None  # An id of the vocabulary that serves as `blank`, in place of a new one.
     )
+
+    def __post_init__(self) -> None:
+        require_mlp(self.encoding, self.settings.design, self.settings.hidden > 0)
 
     @property
     def dims(self) -> Dims:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -54,14 +54,18 @@ class TransformerLayer(nn.Module):
             )
         state = parts.seen
         if encoding.overrides("update_state") and not parts.is_recurrent:
-            if parts.mlp_output is None:
-                raise UsageError(
-                    f"{encoding.spec} reads the MLP's output, and the block {block.spec} has no "
-                    "MLP. Use another block or another encoding."
-                )
-            state = encoding.update_state(params, state, parts.mlp_output, parts.ctx)
+            require_mlp(encoding, block, parts.mlp_output is not None)
+            state = encoding.update_state(params, state, cast(Array, parts.mlp_output), parts.ctx)
         out = _narrowed(out.astype(self.settings.dtype), late)
         return out, _narrowed(state, late), parts.records
+
+
+def require_mlp(encoding: Encoding, block: Block, has_one: bool) -> None:
+    if encoding.overrides("update_state") and not has_one:
+        raise UsageError(
+            f"{encoding.spec} reads the MLP's output, and the block {block.spec} has no MLP. Use "
+            "another block or another encoding."
+        )
 
 
 def _narrowed(rows: Array, wanted: tuple[ArrayLike, int] | None) -> Array:
