@@ -3,7 +3,9 @@
 They stand here so that a report can be made without loading JAX.
 """
 
-FOR_GENERATED = {"train.min_length", "train.curriculum", "train.length_seed"}  # So not for text.
+FOR_ANSWERS = {"train.mixed_lengths", "train.examples", "train.loss_on", "train.loss_per"}
+# For generated prompts and answers, and so not for text.
+FOR_GENERATED = {"train.min_length", "train.curriculum", "train.length_seed", *FOR_ANSWERS}
 _FOR_SEQUENCES = {*FOR_GENERATED, "train.max_length"}
 AUGMENTATIONS = {
     *("train.crop", "train.flip", "train.min_crop_area", "train.three_augment"),
@@ -17,7 +19,7 @@ _FOR_BLOCKS = {"model.heads", "model.mlp_ratio", "model.dropout", "model.norm", 
 _FOR_BLOCKS |= {"model.block", "model.head_width", "model.kv_heads"}
 
 UNUSED_KEYS = {
-    "encoder": {*_FOR_IMAGES, "train.resolution", "model.prefix_lm"},
+    "encoder": {*_FOR_IMAGES, "train.resolution", "train.loss_on", "model.prefix_lm"},
     "decoder": {*_FOR_IMAGES, "train.resolution"},
     "vit": {*_FOR_SEQUENCES, "model.prefix_lm"},
     "field": _FOR_SEQUENCES | _FOR_IMAGES | _FOR_BLOCKS | {"model.prefix_lm"},

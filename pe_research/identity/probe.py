@@ -23,7 +23,7 @@ from pe_research.core.caching import digest
 from pe_research.core.composition import compose, params_of, parts_of
 from pe_research.core.extension import Fitted
 from pe_research.models import Weights
-from pe_research.training.data import batch_at, some
+from pe_research.training.data import batch_at, by_length, some
 from pe_research.training.devices import DeviceBudget
 from pe_research.training.evaluation import evaluation_model, score_batch
 from pe_research.training.feeds import Place
@@ -109,7 +109,8 @@ class Prober:
         """The first training batches and the last."""
         if not self._recipe.train.steps:
             return {}
-        return _summary((batch_at(*each) for each in self._batches), self._recipe)
+        batches = (batch for each in self._batches for _, batch in by_length(batch_at(*each)))
+        return _summary(batches, self._recipe)
 
     def test_data(self) -> Entries:
         """A batch at the largest size in each mode, and at either end of any second axis."""
@@ -147,7 +148,7 @@ class Prober:
         size = recipe.trained[-1]
         if recipe.forward_flops(size) > _MOST_FLOPS or recipe.training_floats(size) > _MOST_FLOATS:
             return {} if plain(recipe) == recipe else Prober(plain(recipe), self._tests).update()
-        batches = sorted(self._batches, key=lambda each: -int(batch_at(*each).length))
+        batches = sorted(self._batches, key=lambda each: -int(batch_at(*each).length.max()))
         # The step, a batch by its rank in length, the clipping norm, and the optimizer's moments.
         # Those are not 0, or Adam would magnify the rounding in gradients that should cancel.
         cases = [

@@ -33,6 +33,8 @@ def training_buckets(
 ) -> tuple[InputSize, ...]:
     """The longest length of each bucket, in order."""
     train, sizes = recipe.train, recipe.trained
+    if train.mixed_lengths:  # Nearly every batch has an example of about the longest length.
+        return (sizes[-1],)
     if count is None:
         typical = forward_seconds(recipe, sizes[(len(sizes) - 1) // 2])
         unpadded = 3 * typical * train.batch_size * train.steps * members

@@ -12,6 +12,7 @@ from pe_research.training.buckets import (
 )
 from pe_research.training.fitting import length_for, parts_to_fit
 from pe_research.training.recipe import InputSize, Recipe
+from pe_research.training.selection import validation_settings
 from pe_research.training.settings import EvalSettings
 
 
@@ -61,6 +62,14 @@ def unit_cost(
             scoring += times * members * splits * count * _seconds(tested, group[-1])
             programs.add((number, group[-1]))
             scores += times * splits * len(cases)
+    if train.validate_every:  # As if no member stopped early.
+        settings = validation_settings(recipe)
+        sizes, checks = recipe.tested(settings), -(-train.steps // train.validate_every)
+        for size in sizes:
+            count = recipe.forward_passes(recipe.eval_modes(size, settings)[0], size, settings)
+            padded = sizes[-1] if recipe.pads else size
+            training += checks * members * count * _seconds(recipe, padded)
+            programs.add(("validation", padded))
     for number, each in enumerate(extended):
         for part in parts_to_fit(recipe, each):
             seconds = _seconds(each, length_for(each, part.factor))

@@ -1,7 +1,8 @@
 """What batches of every modality share: their axes, their keys and their lengths."""
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -36,12 +37,18 @@ def checked_ids(tokens: Any, vocab: int, name: str) -> Int[np.ndarray, "T"]:
     return ids.astype(np.int32)
 
 
-def per_example(varying: Any = 0, shared: Any = None) -> Example:
+def is_mixed(batch: Example) -> bool:
+    """Whether each example of a batch, or of a chunk of batches, has its own length."""
+    return np.ndim(batch.length) == batch.tokens.ndim - 1
+
+
+def per_example(varying: Any = 0, shared: Any = None, mixed: bool = False) -> Example:
     """`vmap` axes or shardings for a batch.
 
-    Its examples have one length, and keeping that unbatched lets a batch compute its masks,
-    positions and biases once.
+    Unless it is `mixed`, its examples have one length, and keeping that unbatched lets a batch
+    compute its masks, positions and biases once.
     """
+    shared = varying if mixed else shared
     return Example(
         tokens=varying,
         scored=varying,
@@ -65,20 +72,32 @@ def chosen(batch: Example, numbers: Int[Array, "b"]) -> Example:
     """Some examples of a batch, whose numbers follow each other."""
     if len(numbers) == len(batch.tokens):
         return batch
-    cut = per_example(
-        lambda a: jax.lax.dynamic_slice_in_dim(a, numbers[0], len(numbers)), lambda a: a
-    )
-    return jax.tree.map(jax.tree.map, cut, batch)
+    return _mapped(batch, lambda a: jax.lax.dynamic_slice_in_dim(a, numbers[0], len(numbers)))
 
 
 def some(batch: Example, numbers: Any) -> Example:
     """The examples of a batch that `numbers` indexes."""
-    return jax.tree.map(jax.tree.map, per_example(lambda a: a[numbers], lambda a: a), batch)
+    return _mapped(batch, lambda a: a[numbers])
 
 
 def batch_at(chunk: Example, slot: int) -> Example:
     """The first member's batch at one step of a chunk."""
-    return jax.tree.map(jax.tree.map, per_example(lambda a: a[slot, 0], lambda a: a[slot]), chunk)
+    return _mapped(chunk, lambda a: a[slot, 0], lambda a: a[slot])
+
+
+def _mapped(batch: Example, varying: Any, shared: Any = lambda a: a) -> Example:
+    return jax.tree.map(jax.tree.map, per_example(varying, shared, is_mixed(batch)), batch)
+
+
+def by_length(batch: Example) -> Iterator[tuple[Int[np.ndarray, "b"], Example]]:
+    """A batch on the host as batches of one length, each after the numbers of its examples."""
+    if not is_mixed(batch):
+        yield np.arange(len(batch.tokens)), batch
+        return
+    for length in np.unique(batch.length):
+        numbers = np.flatnonzero(batch.length == length)
+        cut = per_example(operator.itemgetter(numbers), operator.itemgetter(numbers[0]))
+        yield numbers, jax.tree.map(jax.tree.map, cut, batch)
 
 
 def contents(batch: Example) -> list[bytes]:
@@ -103,17 +122,24 @@ def trimmed(example: Example, size: int) -> Example:
 
 
 def length_at(train: TrainSettings, step: Int[Array, ""]) -> Int[Array, ""]:
-    """The length of a step's batch.
+    """The length of a step's batch, or with mixed lengths the most that it may hold.
 
     It comes from `length_seed`, not from the run's seed: a population can skip padding only if
     all its members take the same length at the same step.
     """
+    if train.mixed_lengths:
+        return jnp.asarray(train.max_length)
+    return drawn_length(train, make_key(train.length_seed, "length", step), step)
+
+
+def drawn_length(train: TrainSettings, key: PRNGKeyArray, step: Int[Array, ""]) -> Int[Array, ""]:
     if train.curriculum == "fixed":
         return jnp.asarray(train.max_length)
     choices = jnp.asarray(train.max_length - train.min_length + 1)
     if train.curriculum == "increasing":  # Every length is in play from half-way on.
         choices = jnp.minimum(choices, 1 + (2.0 * step / train.steps * choices).astype(int))
-    key = make_key(train.length_seed, "length", step)
+    if train.curriculum == "larger_of_two":
+        return train.min_length + jax.random.randint(key, (2,), 0, choices).max()
     return train.min_length + jax.random.randint(key, (), 0, choices)
 
 

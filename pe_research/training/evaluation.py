@@ -16,7 +16,7 @@ from pe_research.training.devices import DeviceBudget, Placement, Program, fit, 
 from pe_research.training.feeds import ANY_PLACE, Feed, Place, stream_key
 from pe_research.training.microbatches import mapped
 from pe_research.training.recipe import Case, InputSize, Recipe, Score
-from pe_research.training.settings import EvalSettings
+from pe_research.training.settings import EvalSettings, Split
 from pe_research.training.step_options import ROWS_IN_CACHE, StepOptions
 
 # Logits that one member holds at a time: 64 MB in float32.
@@ -65,7 +65,14 @@ def score_batch(
 class Evaluator:
     """Keeps a program for each bucket, for use at one step after another."""
 
-    def __init__(self, recipe: Recipe, settings: EvalSettings, budget: DeviceBudget) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        settings: EvalSettings,
+        budget: DeviceBudget,
+        splits: Sequence[Split] = (),
+    ) -> None:
+        self._splits = splits or settings.splits
         self.recipe, self.settings, self._budget = recipe, settings, budget
         self._programs: dict[InputSize, Program] = {}
 
@@ -102,7 +109,7 @@ class Evaluator:
 
             return np.stack(np.split(recipe.totals(case, settings, feed, measure), len(parts)))
 
-        cases = [Case(split, size, eval_mode) for size in sizes for split in settings.splits]
+        cases = [Case(split, size, eval_mode) for size in sizes for split in self._splits]
         found = program.placement.collect(
             lambda parts: np.stack([totals(parts, case) for case in cases], 2), weights
         )

@@ -37,9 +37,9 @@ def stream_key(place: Place) -> PRNGKeyArray:
     return make_key(place[0], "evaluation", place[1], place[2])
 
 
-def jit_chunks(function: Callable[..., Any], placement: Placement) -> Any:
+def jit_chunks(function: Callable[..., Any], placement: Placement, mixed: bool = False) -> Any:
     """For a function that gives batches by step and member."""
-    shardings = per_example(placement.sharding(None, "run", "batch"), placement.sharding())
+    shardings = per_example(placement.sharding(None, "run", "batch"), placement.sharding(), mixed)
     return jax.jit(function, out_shardings=shardings)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from pe_research.tasks import Task
-from pe_research.training.data import batch_at, contents, lengths_between
+from pe_research.training.data import batch_at, by_length, contents, lengths_between
 from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.feeds import cached_by_task
 from pe_research.training.recipe import InputSize, Recipe
@@ -25,13 +25,13 @@ Test = tuple[Split, InputSize]
 
 
 def seen_in_training(
-    recipe: Recipe, settings: EvalSettings, seeds: Sequence[int], step: int
+    recipe: Recipe, settings: EvalSettings, seeds: Sequence[int], step: int | Sequence[int]
 ) -> dict[Test, Float[np.ndarray, "P"]]:
-    """After `step` steps with each training seed, at the tested sizes that are also trained."""
+    """After `step` steps, or each seed's own number, at the tested sizes that are also trained."""
     if recipe.trained_on or not recipe.splits_may_overlap:
         return {}
     steps = _first_steps(recipe.task, recipe.without_encoding, settings, tuple(seeds))
-    return {test: (first < step).mean(-1) for test, first in steps.items()}
+    return {test: (first < np.reshape(step, (-1, 1))).mean(-1) for test, first in steps.items()}
 
 
 @dataclasses.dataclass
@@ -53,9 +53,9 @@ class _Search:
             self.hashes.append(np.array([hash(example) for example in examples]))
             # If m examples have no repeat, two are equal with a chance below 6 / m^2, at 95%
             # confidence. The rest of training then has too small a chance to be worth replaying.
-            count = len(self.hashes) * len(examples)
+            count = sum(map(len, self.hashes))
             if count**2 * _TOLERANCE > 6 * self.total:
-                if len(np.unique(self.hashes)) == count:
+                if len(np.unique(np.concatenate(self.hashes))) == count:
                     self.unseen.clear()
                 self.hashes = None
         return new
@@ -98,21 +98,35 @@ def _replay(
 ) -> dict[bytes, int]:
     """Two nominal lengths may pose the same problems, so steps are matched by their tokens."""
     train, feed = recipe.train, recipe.training_feed(placement)
-    tokens = np.full(train.steps, recipe.tokens(recipe.trained[-1]))
+    count, at_once = train.batch_size, len(feed.shapes.tokens)
+    # After its first epoch, a fixed set brings nothing new.
+    steps = min(train.steps, -(-train.examples // count)) if train.examples else train.steps
+    tokens = np.full(steps, recipe.tokens(recipe.trained[-1]))
     if recipe.pads:
-        lengths, numbers = np.unique(lengths_between(train, 0, train.steps), return_inverse=True)
+        lengths, numbers = np.unique(lengths_between(train, 0, steps), return_inverse=True)
         tokens = np.array([recipe.tokens(length) for length in lengths.tolist()])[numbers]
     searches = {
-        size: _Search(set(examples), train.batch_size * int(np.sum(tokens == size)))
+        size: _Search(set(examples), count * int(np.sum((tokens == size) | train.mixed_lengths)))
         for size, examples in wanted.items()
     }
     found: dict[bytes, int] = {}
-    for first in range(0, train.steps, len(feed.shapes.tokens)):
-        stop = min(first + len(feed.shapes.tokens), train.steps)
+    for first in range(0, steps, at_once):
+        stop = min(first + at_once, steps)
         searches = {size: search for size, search in searches.items() if search.unseen}
-        if steps := [step for step in range(first, stop) if tokens[step] in searches]:
-            chunk = jax.device_get(feed.make(np.array([seed], np.int32), first, stop))
-            for step in steps:
+        useful = [step for step in range(first, stop) if tokens[step] in searches]
+        if not (useful or (searches and train.mixed_lengths)):
+            continue
+        chunk = jax.device_get(feed.make(np.array([seed], np.int32), first, stop))
+        if not train.mixed_lengths:
+            for step in useful:
                 new = searches[tokens[step]].add(contents(batch_at(chunk, step - first)))
                 found |= dict.fromkeys(new, step)
+            continue
+        # As one batch, since a single step has few examples of each length.
+        joined = jax.tree.map(lambda a, n=stop - first: np.concatenate(a[:n, 0]), chunk)
+        for numbers, batch in by_length(joined):
+            if search := searches.get(int(batch.length)):
+                examples = contents(batch)
+                for new_example in search.add(examples):
+                    found[new_example] = first + numbers[examples.index(new_example)] // count
     return found

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pe_research.core import Example
-from pe_research.training.data import lengths_between, per_example
+from pe_research.training.data import is_mixed, lengths_between, per_example
 from pe_research.training.devices import DeviceBudget, Placement, Program, fit, gather, over_members
 from pe_research.training.feeds import CHUNK_STEPS
 from pe_research.training.recipe import InputSize, Recipe
@@ -39,7 +39,8 @@ def train_members(
     """Makes step `at[0]`, on batch `at[1]` of a chunk. Gives each member's `Metrics`."""
     batches = jax.tree.map(lambda a: a[at[1]], chunk)
     step = functools.partial(train_step, recipe, bucket, options)
-    state, metrics = over_members(step, (0, 0, per_example(), None))(state, members, batches, at[0])
+    axes = 0, 0, per_example(mixed=is_mixed(chunk)), None
+    state, metrics = over_members(step, axes)(state, members, batches, at[0])
     return state, jnp.stack(metrics, axis=-1)
 
 

@@ -61,6 +61,7 @@ class Recipe(abc.ABC):
     task_type: ClassVar[type[Task]]
     axis: ClassVar[str] = "length"  # What a size is: a length or a resolution.
     eval_keys: ClassVar[tuple[str, ...]] = ("lengths",)  # Of those that not all modalities use.
+    metrics: ClassVar[tuple[str, ...]] = ("loss",)  # Beside the task's, for choosing a checkpoint.
     pads: ClassVar[bool] = False  # Whether one program can serve several sizes.
     has_start_marker: ClassVar[bool] = False  # Whether slot 0 always holds the same token.
 

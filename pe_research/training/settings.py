@@ -28,6 +28,10 @@ def _names(value: Any, name: str) -> tuple[str, ...]:
     return tuple(sorted({text.strip() for text in texts}))
 
 
+def _sizes(value: Any, name: str) -> tuple[Resolution, ...]:
+    return tuple(sorted(set(convert(value, tuple[Resolution, ...], name)), key=shape_of))
+
+
 def _location(value: Any, name: str) -> str | None:
     return convert(str(value) if isinstance(value, PurePath) else value, str | None, name)
 
@@ -43,8 +47,12 @@ class TrainSettings(Options):
     batch_size: Count = 128
     min_length: Size = 1
     max_length: Size = 40
-    curriculum: Literal["uniform", "fixed", "increasing"] = "uniform"
+    curriculum: Literal["uniform", "fixed", "increasing", "larger_of_two"] = "uniform"
     length_seed: Natural = 0
+    mixed_lengths: bool = False
+    examples: Size | None = None
+    loss_on: Literal["answer", "all"] = "answer"
+    loss_per: Literal["example", "token"] = "example"
     resolution: Resolution = 28
     crop: Natural = 0
     flip: bool = False
@@ -67,6 +75,12 @@ class TrainSettings(Options):
     beta2: Rate = 0.999
     weight_decay: NonNegative = 0.0
     clip_norm: NonNegative = 1.0
+    keep: Literal["last", "best"] = "last"
+    stop_at: Positive | None = None
+    validate_every: Natural = 0
+    validate_metric: str | None = None
+    validate_at: Annotated[tuple[Resolution, ...], Parsed(_sizes)] = ()
+    validate_examples: Count = 512
     only: Names = ()
     start_from: Annotated[str | None, Parsed(_location)] = None
     start_where: Names = ()
@@ -83,8 +97,10 @@ class TrainSettings(Options):
             raise UsageError(
                 "The fixed curriculum trains at train.max_length only. Remove train.min_length."
             )
+        self._check_batches()
         self._check_schedule()
         self._check_optimizer()
+        self._check_validation()
 
     @property
     def rule(self) -> Rule:
@@ -93,6 +109,29 @@ class TrainSettings(Options):
     def _refuse(self, names: Sequence[str], situation: str, remedy: str) -> None:
         if given := self.changed().keys() & set(names):
             raise UsageError(f"train.{min(given)} has no effect {situation}. {remedy}.")
+
+    def _check_batches(self) -> None:
+        if self.mixed_lengths:
+            situation = "with train.mixed_lengths, where the run's seed draws the lengths"
+            self._refuse(["length_seed"], situation, "Remove it")
+        if self.curriculum == "fixed" or self.min_length == self.max_length:
+            self._refuse(["mixed_lengths"], "at a single length", "Remove it")
+        if self.examples and self.curriculum == "increasing":
+            raise UsageError(
+                "The lengths of a fixed set cannot increase. Remove train.examples, or choose "
+                "another train.curriculum."
+            )
+
+    def _check_validation(self) -> None:
+        if self.keep == "last" and self.stop_at is None:
+            names = ["validate_every", "validate_metric", "validate_at", "validate_examples"]
+            remedy = "Set train.keep = 'best' or train.stop_at. eval.every only records scores"
+            self._refuse(names, "while the last step is kept", remedy)
+        elif self.steps and not 0 < self.validate_every < self.steps:
+            raise UsageError(
+                "train.keep = 'best' and train.stop_at need checks during training. Set "
+                f"train.validate_every above 0 and below train.steps ({self.steps})."
+            )
 
     def _check_schedule(self) -> None:
         if self.steps and self.warmup_steps >= self.steps:

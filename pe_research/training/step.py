@@ -1,5 +1,6 @@
 """One member's training step, as a pure function. `population.py` maps it over members."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from pe_research.core.composition import parts_of
 from pe_research.core.extension import Teaching
 from pe_research.models import Model, Weights
 from pe_research.models.answering import answer_of
-from pe_research.training.data import chosen, example_keys, per_example, trimmed
+from pe_research.training.data import chosen, example_keys, is_mixed, per_example, trimmed
 from pe_research.training.frozen import unless_frozen
 from pe_research.training.microbatches import summed_value_and_grad
 from pe_research.training.optimizer import optimizer
@@ -47,6 +48,14 @@ def _answer(
     return loss, jnp.where(trained[:, None], jax.nn.log_softmax(logits), 0)
 
 
+def _to_predict(recipe: Recipe, example: Example) -> Example:
+    """The example with all that the loss is on as its answer. What is scored stays the same."""
+    if recipe.train.loss_on == "answer":
+        return example
+    is_filler = ~example.is_trained & ~example.is_known
+    return dataclasses.replace(example, answer_start=jnp.asarray(1), untrained=is_filler)
+
+
 def _share_of_loss(
     recipe: Recipe,
     bucket: InputSize,
@@ -59,6 +68,7 @@ def _share_of_loss(
 ) -> tuple[Float[Array, ""], tuple[Int[Array, ""], Int[Array, ""]]]:
     """What some examples add to their batch's mean loss, and their tokens right and scored."""
     encoding, slots = recipe.encoding, recipe.answer_slots(bucket)
+    rows = recipe.tokens(bucket) - 1 if recipe.train.loss_on == "all" else slots
     model = options.training_model(recipe, bucket)
     if recipe.train.only:  # With no gradient, frozen weights add nothing to the clipped norm.
         weights = unless_frozen(recipe, weights, jax.lax.stop_gradient(weights))
@@ -70,9 +80,9 @@ def _share_of_loss(
 
         example = trimmed(example, recipe.tokens(bucket))
         example = encoding.example(example, context(example))
-        ctx = context(example)
-        logits, final = model.outputs(weights, example, ctx, slots)
-        loss, right, scored = model.loss_and_counts(logits, example)
+        ctx, wanted = context(example), _to_predict(recipe, example)
+        logits, final = model.outputs(weights, wanted, ctx, rows)
+        loss, right, scored = model.loss_and_counts(logits, wanted)
         for part in parts_of(encoding, Teaching):
             loss = part.training_loss(
                 ctx, functools.partial(_answer, model, weights, example, slots)
@@ -84,7 +94,11 @@ def _share_of_loss(
         return loss + encoding.loss(shared, ctx), right, scored
 
     keys = example_keys(derive(key, "example"), numbers)
-    loss, right, scored = jax.vmap(one, (per_example(), 0))(chosen(batch, numbers), keys)
+    axes = per_example(mixed=is_mixed(batch))
+    loss, right, scored = jax.vmap(one, (axes, 0))(chosen(batch, numbers), keys)
+    if recipe.train.loss_per == "token":  # The mean count is the whole batch's, not a part's.
+        counts = jax.vmap(lambda each: _to_predict(recipe, each).is_trained.sum(), (axes,))(batch)
+        loss *= counts[numbers] / counts.mean()
     return loss.sum() / len(batch.tokens), (right.sum(), scored.sum())
 
 

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 
 import jax
 import optax
+from optax import GradientTransformation
 
 from pe_research.core import Count, Positive, UsageError, spec
 from pe_research.core.options import NonNegative, Rate, convert
 
-Transformation = optax.GradientTransformation
 Betas = tuple[float, float]
 
 
@@ -24,10 +24,10 @@ class Rule(spec.Named):
     uses_betas: ClassVar[bool] = False  # Those of `train`, which are Adam's.
     decays_as: ClassVar[str] = ""  # If it has no weight decay, its form that has.
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         raise NotImplementedError
 
-    def stages(self, betas: Betas, decay: Transformation) -> list[Transformation]:
+    def stages(self, betas: Betas, decay: GradientTransformation) -> list[GradientTransformation]:
         return [self.scaling(betas)] if self.decays_as else [self.scaling(betas), decay]
 
 
@@ -38,7 +38,7 @@ class AdamW(Rule):
 
     eps: Positive = 1e-8
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         return optax.scale_by_adam(*betas, self.eps)
 
 
@@ -52,7 +52,7 @@ class Adam(AdamW):
 class NadamW(AdamW):
     name = "nadamw"
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         return optax.scale_by_adam(*betas, self.eps, nesterov=True)
 
 
@@ -66,7 +66,7 @@ class Nadam(NadamW):
 class RAdam(AdamW):
     name = "radam"
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         return optax.scale_by_radam(*betas, self.eps)
 
 
@@ -76,7 +76,7 @@ class Lamb(AdamW):
 
     eps: Positive = 1e-6
 
-    def stages(self, betas: Betas, decay: Transformation) -> list[Transformation]:
+    def stages(self, betas: Betas, decay: GradientTransformation) -> list[GradientTransformation]:
         return [self.scaling(betas), decay, optax.scale_by_trust_ratio()]
 
 
@@ -95,7 +95,7 @@ class Muon(AdamW):
     ns_steps: Count = 5
     consistent_rms: Positive = 0.2
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         def label(path: Any, array: jax.Array) -> str:
             is_kernel = path[-1].key == "kernel" and array.ndim == 2
             return "hidden" if is_kernel and path[0].key.startswith("block") else "other"
@@ -129,7 +129,7 @@ class Sgd(Rule):
         if self.nesterov and not self.momentum:
             raise UsageError("nesterov has no effect without momentum. Add momentum=0.9.")
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         return optax.trace(self.momentum, self.nesterov) if self.momentum else optax.identity()
 
 
@@ -142,7 +142,7 @@ class Lion(Rule):
     b1: Rate = 0.9
     b2: Rate = 0.99
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         return optax.scale_by_lion(self.b1, self.b2)
 
 
@@ -153,7 +153,7 @@ class Adagrad(Rule):
     initial_accumulator_value: NonNegative = 0.1
     eps: Positive = 1e-7
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         return optax.scale_by_rss(self.initial_accumulator_value, self.eps)
 
 
@@ -165,7 +165,7 @@ class RmsProp(Rule):
     eps: Positive = 1e-8
     eps_in_sqrt: bool = True
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         return optax.scale_by_rms(self.decay, self.eps, eps_in_sqrt=self.eps_in_sqrt)
 
 
@@ -177,7 +177,7 @@ class Adafactor(Rule):
     multiply_by_parameter_scale: bool = True
     eps: Positive = 1e-30
 
-    def scaling(self, betas: Betas) -> Transformation:
+    def scaling(self, betas: Betas) -> GradientTransformation:
         # optax's points downhill already, and the learning rate will turn it round.
         return optax.chain(optax.adafactor(**vars(self)), optax.scale(-1))
 

@@ -86,6 +86,8 @@ class Training(TypedDict):
     diverged_at: list[int]  # 0 for a member that has not.
     curve: dict[str, list[Any]]  # The last step of each window, and the mean metrics in it.
     history: list[dict[str, Any]]  # The devices, versions and revision, from each step on.
+    # If validation chooses the weights: the `step`, `score` and `stopped_at` of `Kept`.
+    kept: NotRequired[dict[str, list[Any]]]
 
 
 class ScoreRow(TypedDict):

@@ -10,6 +10,7 @@ from pe_research.analysis.exports import spreadsheet_safe
 from pe_research.core.resolution import shape_of
 from pe_research.runs.config import RUN_KEYS
 from pe_research.runs.run import START_KEYS
+from pe_research.workdir.records import Training
 from pe_research.workdir.store import Unit, visit
 
 # Settings whose columns go by a short name. The others keep their dotted keys.
@@ -25,7 +26,7 @@ _OTHER_SETTINGS += ["train.parent"]  # Named as a setting is, so that unlike par
 _RUN_COLUMNS = [
     "run_id", "status", *_SHORT.values(), "step", "diverged_at", "error", "scored", "metric",
     "chance", *_OTHER_SETTINGS, "task.data", "parent_id", "unit", "population", "devices",
-    "versions", "revision", "code", "left_out",
+    "versions", "revision", "code", "left_out", "kept_step", "kept_score", "stopped_at",
 ]  # fmt: skip
 _COUNTS = ("non_finite", "seen_in_training")  # Beside a score, where they are known.
 _CURVE_COLUMNS = [
@@ -37,7 +38,9 @@ _CURVE_COLUMNS = [
 def runs_table(units: list[Unit], thorough: bool = False) -> pd.DataFrame:
     rows = [row for _, rows in visit(lambda u: _run_rows(u, thorough), units) for row in rows]
     table = pd.DataFrame(rows, columns=_RUN_COLUMNS)
-    return table.astype({"diverged_at": "Int64", "population": "Int64", "left_out": "Int64"})
+    return table.astype(
+        dict.fromkeys(["diverged_at", "population", "left_out", "kept_step", "stopped_at"], "Int64")
+    )
 
 
 def _run_rows(unit: Unit, thorough: bool) -> Iterable[dict[str, Any]]:
@@ -63,14 +66,20 @@ def _run_rows(unit: Unit, thorough: bool) -> Iterable[dict[str, Any]]:
     }
     rows = []
     ends = training["diverged_at"] if training else [0] * len(unit.runs)
-    for (run_id, run), diverged_at in zip(unit.runs.items(), ends, strict=True):
+    kept = training.get("kept") if training else None
+    for member, (run_id, run) in enumerate(unit.runs.items()):
         row = shared | {_SHORT.get(key, key): value for key, value in run.settings.items()}
         row |= {"run_id": run_id, "status": status}
-        row["train.only"] = ",".join(run.settings["train.only"]) or None
+        for key in ("train.only", "train.validate_at"):
+            row[key] = ",".join(map(str, run.settings[key])) or None
         if run.parent:
             row |= {"train.parent": run.parent.kin, "parent_id": run.parent.id}
-        if diverged_at:
+        if diverged_at := ends[member]:
             row |= {"status": "diverged", "diverged_at": diverged_at, "step": diverged_at - 1}
+        elif kept and kept["step"][member]:
+            row |= {"kept_step": kept["step"][member], "kept_score": kept["score"][member]}
+            if stopped_at := kept["stopped_at"][member]:
+                row |= {"stopped_at": stopped_at, "step": stopped_at}
         rows += [] if run_id in unit.repeats else [row]
     return rows
 
@@ -94,7 +103,9 @@ def curves_table(units: list[Unit], runs: pd.DataFrame) -> pd.DataFrame:
         diverged = np.array(training["diverged_at"])
         rows = np.array([-1 if run_id in unit.repeats else row_of[run_id] for run_id in unit.runs])
         for record in records:
-            alive = np.flatnonzero((rows >= 0) & ((diverged == 0) | (diverged > record["step"])))
+            is_final = record["step"] == unit.first_run.settings["train.steps"]
+            ends = diverged + (0 if is_final else _stops(training))
+            alive = np.flatnonzero((rows >= 0) & ((ends == 0) | (ends > record["step"])))
             shared = {name: record[name] for name in ("step", "axis", "examples", "protocol")}
             shared["extension"] = record.get("extension") or ""
             for row in record["rows"]:
@@ -145,6 +156,12 @@ def curves_table(units: list[Unit], runs: pd.DataFrame) -> pd.DataFrame:
     return table.astype({"non_finite": "Int64"})[[*_CURVE_COLUMNS, *extra]]
 
 
+def _stops(training: Training) -> np.ndarray:
+    """The step at which each member reached `train.stop_at`, or else 0."""
+    kept = training.get("kept")
+    return np.array(kept["stopped_at"] if kept else [0] * len(training["diverged_at"]))
+
+
 def _varies(column: pd.Series) -> bool:
     return column.nunique(dropna=False) > 1
 
@@ -155,11 +172,12 @@ def training_table(units: list[Unit]) -> pd.DataFrame:
     for unit, training in visit(lambda unit: unit.training.read(), units):
         if training is None:
             continue
-        curve, ends = training["curve"], training["diverged_at"]
+        curve, stops = training["curve"], _stops(training)
+        ends = np.where(stops, stops + 1, training["diverged_at"])  # The first step to leave out.
         members = zip(unit.runs, ends, curve["loss"], curve["accuracy"], strict=True)
-        for run_id, diverged_at, *metrics in members:
+        for run_id, end, *metrics in members:
             points = () if run_id in unit.repeats else zip(curve["step"], *metrics, strict=True)
-            rows += [(run_id, *p) for p in points if not diverged_at or p[0] < diverged_at]
+            rows += [(run_id, *p) for p in points if not end or p[0] < end]
     return pd.DataFrame(rows, columns=["run_id", "step", "loss", "accuracy"])
 
 

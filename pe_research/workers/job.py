@@ -16,6 +16,8 @@ from pe_research.runs.extensions import with_known_extensions
 from pe_research.training.buckets import training_buckets
 from pe_research.training.devices import DeviceBudget, accelerators
 from pe_research.training.population import Population
+from pe_research.training.recipe import InputSize
+from pe_research.training.selection import Kept, Selector
 from pe_research.training.settings import EvalSettings
 from pe_research.training.step import State
 from pe_research.workdir.checkpoints import Checkpoint, Checkpoints
@@ -96,38 +98,50 @@ class Job:
         return Scorer(self.unit, settings, self.budget, self._begin, self._write)
 
     def _train(self) -> Weights:
-        steps, every = self.recipe.train.steps, self.settings.every
+        train, every = self.recipe.train, self.settings.every
+        steps, shapes = train.steps, self.population.shapes
         # Loss and accuracy, summed over each window of steps.
         sums = np.zeros((2, len(self.unit.runs), -(-steps // self.window)))
-        saved = self.unit.checkpoints.latest({"state": self.population.shapes, "sums": sums})
+        kept = Kept.at_start(shapes.weights) if train.validate_every else None
+        saved = self.unit.checkpoints.latest({"state": shapes, "sums": sums, "kept": kept})
         self._return_to(saved or Checkpoint(0, None, {}))
         if saved:
             step, state, sums = saved.step, saved.arrays["state"], np.array(saved.arrays["sums"])
+            kept = saved.arrays["kept"]
         else:
             step, state = 0, first_state(self.population, self.runs, self.unit.workdir)
+            kept = kept and kept._replace(weights=state.weights)
 
         if not steps:
-            self._save(self.unit.weights, 0, state.weights, self._record(state, sums, 0, 0))
+            self._save(self.unit.weights, 0, state.weights, self._record(state, None, sums, 0, 0))
             return state.weights
 
+        selector = kept and Selector(self.recipe, self.budget, self._report_check)
         activity = "compiling"
         while True:
             if step and every and step % every == 0:
                 self.scorer.score(state.weights, step)
             self._begin(activity)
-            intervals = (self.request["checkpoint_every"], every or steps)
-            stop = min(steps, *((step // interval + 1) * interval for interval in intervals))
+            intervals = self.request["checkpoint_every"], every, train.validate_every
+            stop = min(steps, *((step // n + 1) * n for n in intervals if n))
             state, metrics = self.population.train(
                 state, step, stop, lambda made: self.report("training", made), self._interrupted
             )
             start, step = step, step + metrics.loss.shape[1]
             np.add.at(sums.T, np.arange(start, step) // self.window, np.stack(metrics).T)
-            record = self._record(state, sums, start, step)
-            if step == steps or state.diverged_at.all():
-                self._save(self.unit.weights, steps, state.weights, record)
-                return state.weights
-            self._save(self.unit.checkpoints, step, {"state": state, "sums": sums}, record)
+            # Before saving, so that no checkpoint has passed a check without its outcome.
+            kept = selector.checked(kept, state, step) if selector and kept else None
+            record = self._record(state, kept, sums, start, step)
+            if step == steps or np.all(state.diverged_at + (kept.stopped_at if kept else 0)):
+                weights = (kept or state).weights
+                self._save(self.unit.weights, steps, weights, record)
+                return weights
+            arrays = {"state": state, "sums": sums, "kept": kept}
+            self._save(self.unit.checkpoints, step, arrays, record)
             activity = "training"
+
+    def _report_check(self, size: InputSize) -> None:
+        self.report(f"validating {self.recipe.axis} {size}", 0)
 
     def _return_to(self, checkpoint: Checkpoint) -> None:
         """Makes the unit's results those of the checkpoint: none later, and none damaged."""
@@ -149,7 +163,12 @@ class Job:
         self._write(self.unit.training, record)
 
     def _record(
-        self, state: State, sums: Float[np.ndarray, "2 P W"], start: int, step: int
+        self,
+        state: State,
+        kept: Kept | None,
+        sums: Float[np.ndarray, "2 P W"],
+        start: int,
+        step: int,
     ) -> Training:
         starts = np.arange(0, step, self.window)
         ends = np.minimum(starts + self.window, step)
@@ -165,12 +184,17 @@ class Job:
         history = earlier["history"] if earlier else []
         if not history or not setup.items() <= history[-1].items():
             history.append({"from_step": start} | setup)
-        return {
+        record: Training = {
             "step": step,
             "diverged_at": state.diverged_at.tolist(),
             "curve": {"step": ends.tolist(), "loss": loss.tolist(), "accuracy": accuracy.tolist()},
             "history": history,
         }
+        if kept:
+            # A member that has stopped is carried along by the others, and what befalls it is void.
+            record["diverged_at"] = np.where(kept.stopped_at, 0, state.diverged_at).tolist()
+            record["kept"] = {name: getattr(kept, name).tolist() for name in Kept._fields[1:]}
+        return record
 
     def _interrupted(self) -> bool:
         return self.stopping.is_set() or self.lease.lost

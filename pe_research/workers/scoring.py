@@ -148,7 +148,9 @@ class Scorer:
         if self.unit.first_run.parent:  # What its parent saw is not known.
             return {}
         seeds = [run.training_seed for run in self.unit.runs.values()]
-        return seen_in_training(recipe, settings, seeds, step)
+        training = self.unit.training.read()
+        kept = training.get("kept") if training and step == recipe.train.steps else None
+        return seen_in_training(recipe, settings, seeds, kept["step"] if kept else step)
 
     def _announce_size(self, axis: str, size: InputSize) -> None:
         self.announce(f"scoring {axis} {size}")

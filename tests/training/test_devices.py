@@ -28,7 +28,9 @@ def results(sweep, runs, budget):
     scores = Evaluator(recipe, settings, budget).score(state.weights, recipe.tested(settings)[-1:])
     return population.placement, (metrics, [score.metrics for score in scores])
 
-for config, counts in [(VIT, [2]), (TINY, [3, 10])]:
+mixed = {"mixed_lengths": True, "examples": 50, "loss_per": "token", "optimizer": "sgd"}
+MIXED = TINY | {"train": TINY["train"] | mixed}
+for config, counts in [(VIT, [2]), (TINY, [3, 10]), (MIXED, [2])]:
     sweep = expand(config)
     _, one = results(sweep, max(counts), DeviceBudget(1e9, cores=1))
     for runs in counts:
@@ -44,7 +46,8 @@ def test_split_batches_and_filler_members_change_no_result():
     environment = os.environ | FOUR | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", COMPARE]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.stdout.splitlines() == ["2 (2, 2)", "3 (1, 4)", "12 (4, 1)"], result.stderr
+    layouts = ["2 (2, 2)", "3 (1, 4)", "12 (4, 1)", "2 (2, 2)"]
+    assert result.stdout.splitlines() == layouts, result.stderr
 
 
 def test_a_sweep_on_four_devices_agrees_with_one(tmp_path):

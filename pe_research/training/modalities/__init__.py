@@ -6,14 +6,15 @@ A plug-in may define one too. `training/host.py` has the shortest way to write i
 import sys
 
 from pe_research.core import Encoding, UsageError, spec
-from pe_research.kinds import UNUSED_KEYS
+from pe_research.kinds import FOR_ANSWERS, UNUSED_KEYS
 from pe_research.models import ModelSettings
 from pe_research.tasks import Task
+from pe_research.training.modalities.sequences import SequenceRecipe
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import TrainSettings
 
-# These say which model is scored, and the size that counts as its trained one.
-_WITHOUT_STEPS = {"steps", "start_from", "start_where", "max_length", "resolution"}
+# These say which model is scored, the size that counts as its trained one, and its head's size.
+_WITHOUT_STEPS = {"steps", "start_from", "start_where", "max_length", "resolution", "loss_on"}
 
 
 def make_recipe(
@@ -36,6 +37,11 @@ def make_recipe(
         _require_only_scoring(train)
     modalities = _modalities()
     nearest = next(modalities[base] for base in type(task).__mro__ if base in modalities)
+    if (unused := given & FOR_ANSWERS) and not issubclass(nearest, SequenceRecipe):
+        raise UsageError(
+            f"{min(unused)} is for generated prompts and answers, and has no effect on "
+            f"{task.name}. Remove it."
+        )
     return nearest(task, encoding, model, train)
 
 

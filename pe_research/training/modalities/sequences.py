@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -11,20 +12,33 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.core import Example, UsageError, derive, make_key
+from pe_research.core.composition import parts_of
+from pe_research.core.extension import Teaching
+from pe_research.models import Model
 from pe_research.tasks import Task
+from pe_research.tasks.image_task import in_epochs
 from pe_research.tasks.task import Stream
-from pe_research.training.data import checked_ids, example_keys, per_example, unpadded_example
+from pe_research.training.data import (
+    checked_ids,
+    drawn_length,
+    example_keys,
+    per_example,
+    unpadded_example,
+)
 from pe_research.training.devices import Placement
 from pe_research.training.feeds import (
     ANY_PLACE,
+    CHUNK_STEPS,
     SPLITS,
     Feed,
     batch_feed,
     cached_by_task,
     generated_chunks,
+    jit_chunks,
     stream_key,
 )
 from pe_research.training.recipe import InputSize, Prompt, Recipe
+from pe_research.training.settings import EvalSettings, TrainSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +85,38 @@ class SequenceSampler:
 class SequenceRecipe(Recipe):
     task_type = Task
     pads = True
+    metrics = ("accuracy", "exact_match", "loss")
+
+    def __post_init__(self) -> None:
+        train = self.train
+        if train.examples and len(self.trained) > 1 and not train.mixed_lengths:
+            raise UsageError(
+                "A shuffled set of examples puts several lengths in a batch. With train.examples, "
+                "set train.mixed_lengths = True, or train at one length."
+            )
+        if train.loss_on == "all" and self.model_settings.prefix_lm:
+            raise UsageError(
+                "With model.prefix_lm, a prompt's tokens see those that follow, so a loss on them "
+                "teaches nothing. Remove it, or train.loss_on."
+            )
+
+    def check(self, settings: EvalSettings) -> None:
+        super().check(settings)
+        if self.train.loss_on == "all" and (teachers := parts_of(self.encoding, Teaching)):
+            raise UsageError(
+                f"{teachers[0].name} replaces the task's loss with its own. Remove train.loss_on."
+            )
+
+    @functools.cached_property
+    def model(self) -> Model:
+        model = super().model
+        if self.train.loss_on == "answer":
+            return model
+        # The head must be able to name the prompt's symbols and the separator too.
+        return dataclasses.replace(model, marker=model.blank, output_vocab=model.blank + 1)
+
+    def last_rows(self, size: InputSize) -> int:
+        return self.tokens(size) - 1 if self.train.loss_on == "all" else self.answer_slots(size)
 
     @property
     def trained(self) -> Sequence[InputSize]:
@@ -84,6 +130,8 @@ class SequenceRecipe(Recipe):
 
     def training_feed(self, placement: Placement) -> Feed:
         sampler = SequenceSampler.of(self, self.train.max_length, self.train.batch_size)
+        if self.train.mixed_lengths or self.train.examples:
+            return _numbered_chunks(self.task, sampler, self.train, placement)
         return generated_chunks(self.task, sampler, self.train, placement)
 
     def scoring_feed(
@@ -132,6 +180,40 @@ class SequenceRecipe(Recipe):
             )
         tokens = np.concatenate([asked, empty[: model.separators], given, empty])
         return unpadded_example(jnp.asarray(tokens), start, tags), size - blanks
+
+
+@cached_by_task
+def _numbered_chunks(
+    _: Task, sampler: SequenceSampler, train: TrainSettings, placement: Placement
+) -> Feed:
+    """An example, length and all, follows from its number in the step or in the fixed set."""
+    axes, count = per_example(mixed=train.mixed_lengths), train.batch_size
+
+    def example(seed: Int[Array, ""], step: Int[Array, ""], number: Int[Array, ""]) -> Example:
+        key = make_key(seed, "training set") if train.examples else make_key(seed, "train", step)
+        length = jnp.asarray(train.max_length)
+        if train.mixed_lengths:
+            length = drawn_length(train, derive(key, "length", number), step)
+        return sampler.example(derive(key, "data", number), length)
+
+    def generate(seeds: Int[Array, "P"], first: Array, numbers: Int[Array, "S P B"]) -> Example:
+        members = jax.vmap(jax.vmap(example, (None, None, 0), axes), (0, None, 0), axes)
+        steps = first + jnp.arange(CHUNK_STEPS)
+        return jax.lax.map(lambda at: members(seeds, *at), (steps, numbers))
+
+    def numbers_of(seed: int, first: int) -> Int[np.ndarray, "S B"]:
+        taken = first * count + np.arange(CHUNK_STEPS * count)
+        numbers = in_epochs(train.examples, seed, taken) if train.examples else taken % count
+        return numbers.reshape(CHUNK_STEPS, count).astype(np.int32)
+
+    def make(seeds: Int[Array, "P"], first: int, _: int) -> Example:
+        numbers = [numbers_of(seed, first) for seed in np.asarray(seeds).tolist()]
+        return program(seeds, np.int32(first), np.stack(numbers, 1))
+
+    program = jit_chunks(generate, placement, train.mixed_lengths)
+    numbers = jax.ShapeDtypeStruct((CHUNK_STEPS, placement.size, count), np.int32)
+    seeds = placement.abstract(np.zeros(1, np.int32))
+    return Feed(make, program.eval_shape(seeds, np.int32(0), numbers))
 
 
 @cached_by_task
