@@ -57,9 +57,19 @@ class Task(Named):
         def output_vocab(self) -> int: ...
 
     @property
+    def is_separated(self) -> bool:
+        """Whether a decoder reads a separator between the prompt and the answer."""
+        return True
+
+    @property
     def chance(self) -> float:
         """Per-token accuracy, on long inputs, of always giving the commonest answer token."""
         return 1 / self.output_vocab
+
+    @property
+    def exact_chance(self) -> float:
+        """Exact match, on long inputs, of always giving the commonest answer."""
+        return 0.0
 
     @functools.cached_property  # Unlike a property, it lets a task set a `split` of its own.
     def split(self) -> Stream:
@@ -178,7 +188,7 @@ class Task(Named):
     ) -> dict[str, Int[Array, "T"]]:
         """Facts about each slot for encodings to use. They cannot see the answer, so none leaks.
 
-        A decoder has one slot, its separator, between the prompt and `answer_start`.
+        A decoder's separator, if any, has the one slot between the prompt and `answer_start`.
         """
         return {}
 

@@ -80,6 +80,8 @@ class Recipe(abc.ABC):
     def model(self) -> Model:
         vocabs = self.task.input_vocab, self.task.output_vocab
         model = build_model(self.model_settings, self.encoding, *vocabs)
+        if not self.task.is_separated:
+            model = dataclasses.replace(model, separators=0)
         tokens = _slots(self.trained_on or self.task, self.train.max_length) + model.separators
         return dataclasses.replace(
             model,
@@ -219,8 +221,7 @@ class Recipe(abc.ABC):
 
     @property
     def chance(self) -> float:
-        """On long inputs, a guess never matches exactly."""
-        return 0.0 if self.task.metric == "exact_match" else self.task.chance
+        return self.task.exact_chance if self.task.metric == "exact_match" else self.task.chance
 
     def eval_modes(self, size: InputSize, settings: EvalSettings) -> Sequence[str]:
         """How the model is evaluated at a size. Each mode gives a curve of its own."""

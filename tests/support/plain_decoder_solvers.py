@@ -6,6 +6,7 @@ task could not have produced fails an assertion.
 """
 
 import collections
+import functools
 import itertools
 import re
 
@@ -35,9 +36,24 @@ def after(items, index):
     return [word for item in items[index + 1 :] for word in item]
 
 
+def in_frame(solver):
+    """For a task with the option `framed`."""
+
+    @functools.wraps(solver)
+    def solve(task, prompt, given):
+        if not task.framed:
+            return solver(task, prompt, given)
+        assert prompt[0] == "^"
+        answer = solver(task, prompt[1:], given)
+        return answer if answer[-1] == (".", SCORED) else [*answer, (".", SCORED)]
+
+    return solve
+
+
+@in_frame
 def copy(task, prompt, given):
     if task.form != "random":
-        assert len(set(prompt)) == 1
+        assert len(set(prompt)) == (len(prompt) if task.form == "distinct" else 1)
     if task.form == "replaced":
         alphabet = task.symbols[: task.alphabet] * 2
         prompt = [alphabet[alphabet.index(word) + 1] for word in prompt]
@@ -70,7 +86,9 @@ def polynomial(task, prompt, given):
     return with_steps(task, steps, [total % 10])
 
 
+@in_frame
 def sort(task, prompt, given):
+    assert task.form != "distinct" or len(set(prompt)) == len(prompt)
     left = chunks(prompt, 5 if task.form == "digits" else 1)
     steps, result = [], []
     while left:
@@ -94,9 +112,17 @@ def summation(task, prompt, given):
     return with_steps(task, running_total(prompt, 10), [sum(map(int, prompt)) % 10])
 
 
+@in_frame
 def parity(task, prompt, given):
     assert set(prompt) <= set("01")
     return with_steps(task, running_total(prompt, 2), ["no" if prompt.count("1") % 2 else "yes"])
+
+
+@in_frame
+def majority(task, prompt, given):
+    (word, most), *others = collections.Counter(prompt).most_common()
+    assert all(count < most for _, count in others)
+    return marked([word])
 
 
 def lego(task, prompt, given):
@@ -222,6 +248,25 @@ def key_value(task, prompt, given):
     return marked([word])
 
 
+def first(task, prompt, given):
+    assert set(prompt) <= set("01")
+    return marked(prompt[:1])
+
+
+def mqar(task, prompt, given):
+    table, answer = dict(chunks(prompt, 2)), []
+    assert len(set(table.values())) == task.pairs
+    assert all(0 < int(name) < task.vocab // 2 <= int(value) for name, value in table.items())
+    for word in given:
+        if word == "0":
+            assert next(given) == "0"
+            answer += marked("00", GIVEN)
+        else:
+            answer += [(word, GIVEN), (table.pop(word), SCORED)]
+    assert not table
+    return answer
+
+
 def frame_lookup(task, prompt, given):
     words = [place for place, word in enumerate(prompt) if word.isalpha()]
     assert len(words) == 2 and words[0] == 0 and prompt.count("*") == 1
@@ -244,9 +289,10 @@ def frame_lookup(task, prompt, given):
 SOLVERS = {
     solver.__name__: solver
     for solver in (
-        *(copy, reverse, addition, polynomial, sort, summation, parity, lego),
+        *(copy, reverse, addition, polynomial, sort, summation, parity, majority, lego),
         *(decimal_addition, decimal_multiplication),
         *(packed_reverse, requested_length, segment_reverse),
         *(flip_flop, selective_copy, counting, a5, n_back, passkey, key_value, frame_lookup),
+        *(first, mqar),
     )
 }

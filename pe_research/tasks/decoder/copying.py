@@ -9,7 +9,8 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from pe_research.errors import UsageError
 from pe_research.tasks.chomsky.tokens import fill_tail, uniform_tokens
 from pe_research.tasks.decoder.base import LetterTask, Posed
-from pe_research.tasks.decoder.layout import Symbols
+from pe_research.tasks.decoder.framing import FramedTask
+from pe_research.tasks.decoder.layout import Symbols, distinct_tokens
 from pe_research.tasks.task import Length
 
 
@@ -35,16 +36,17 @@ class RewritingTask(LetterTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class Copy(RewritingTask):
+class Copy(FramedTask, RewritingTask):
     """Copy n letters, and then stop.
 
     The letters are independent in the form "random". In "repeated" they are all the same, so
     that only their count matters. "replaced" is that, answered with the next letter of the
     alphabet. `doubled` asks for the copy twice. The paper's prompts are English sentences, while
-    these are bare symbols, and the repeated letter is drawn for each example.
+    these are bare symbols, and the repeated letter is drawn for each example. In the form
+    "distinct", of Huang et al., no letter occurs twice.
     """
 
-    form: Literal["random", "repeated", "replaced"] = "random"
+    form: Literal["random", "repeated", "replaced", "distinct"] = "random"
     doubled: bool = False
 
     name = "copy"
@@ -55,12 +57,22 @@ class Copy(RewritingTask):
         if self.form != "random" and self.alphabet == 1:
             raise UsageError(f"form={self.form!r} changes nothing unless alphabet is at least 2.")
 
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        return (*super().symbols, *self.frame)
+
+    def check(self, longest: int) -> None:
+        super().check(longest)
+        if self.form == "distinct":
+            self.require("alphabet", longest, longest)
+
     def answer_size(self, n: Length) -> Length:
         return (2 * n if self.doubled else n) + 1
 
     def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
-        prompt = uniform_tokens(key, self.alphabet, capacity)
-        if self.form != "random":
+        draw = distinct_tokens if self.form == "distinct" else uniform_tokens
+        prompt = draw(key, self.alphabet, capacity)
+        if self.form in ("repeated", "replaced"):
             prompt = jnp.full_like(prompt, prompt[0])
         written = (prompt + 1) % self.alphabet if self.form == "replaced" else prompt
         source = jnp.arange(self.answer_size(capacity)) % n

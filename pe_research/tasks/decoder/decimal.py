@@ -112,8 +112,11 @@ class DecimalAddition(DecimalTask):
     """Add two decimal numbers of up to n digits, with each digit tagged by its significance.
 
     The pair of digit counts is uniform on those whose larger is n, so that a test at n holds no
-    shorter sum. The other operand is padded to n digits, and the sum to n + 1.
+    shorter sum. The other operand is padded to n digits, and the sum to n + 1. With
+    `full_test_operands`, both have n digits outside training, as in the paper's tests.
     """
+
+    full_test_operands: bool = False
 
     name = "decimal_addition"
     example = "$ 7 9 8 + 1 7 0 -> 8 6 9 0 $"
@@ -125,6 +128,8 @@ class DecimalAddition(DecimalTask):
 
     def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
         lead = uniform_between(derive(key, "counts"), 1, 2 * n - 1) - n  # The first's extra digits.
+        if self.full_test_operands and self.split != "train":
+            lead = jnp.zeros_like(lead)
         a = number(derive(key, "first"), n + jnp.minimum(lead, 0), capacity)
         b = number(derive(key, "second"), n - jnp.maximum(lead, 0), capacity)
         return self.write(a, b, n)

@@ -31,9 +31,11 @@ class FlipFlop(SymbolTask):
     at least two: the first is a write and the last a read. Any other is an ignore with
     probability `ignore`, and otherwise a write or a read alike. The density shift sets `ignore`.
     The first pair is the prompt. Only bits after a read are trained; all else is given.
+    With `separator=False`, a decoder reads plain pairs, as in the paper.
     """
 
     ignore: Rate = 0.8
+    separator: bool = True
 
     name = "flip_flop"
     family = "state tracking"
@@ -41,6 +43,15 @@ class FlipFlop(SymbolTask):
     symbols = ("0", "1", "w", "r", "i")
     chance = 0.5
     shift_axis, shift_option, shifts = "density", "ignore", (0.1, 0.8, 0.98)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.separator:  # An encoder has none to leave out.
+            object.__setattr__(self, "models", ("decoder",))
+
+    @property
+    def is_separated(self) -> bool:
+        return self.separator
 
     def prompt_size(self, n: Length) -> Length:
         return n * 0 + 2

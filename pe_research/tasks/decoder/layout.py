@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from pe_research.core.options import Within
+from pe_research.core.random import derive
+from pe_research.tasks.chomsky.tokens import uniform_between
 
 DIGITS = tuple(string.digits)
 # A number of symbols. Each one takes a row of the embedding table.
@@ -52,3 +54,16 @@ def shuffled(key: PRNGKeyArray, length: int | Int[Array, ""], size: int) -> Int[
     """0..length-1 in a random order that does not depend on `size`, then the rest in order."""
     ranks = jax.random.bits(key, (size,), jnp.uint32) >> 1
     return jnp.argsort(jnp.where(jnp.arange(size) < length, ranks, jnp.uint32(2**31)))
+
+
+def distinct_tokens(key: PRNGKeyArray, vocab: int, size: int) -> Int[Array, "size"]:
+    """Tokens drawn from 0..vocab-1 without replacement. Past `vocab` of them, they repeat."""
+    # The largest few are found much faster than a large vocabulary is sorted.
+    _, tokens = jax.lax.top_k(jax.random.uniform(key, (vocab,)), min(size, vocab))
+    return jnp.resize(tokens, (size,))
+
+
+def bits_of_uniform_count(key: PRNGKeyArray, n: Int[Array, ""], size: int) -> Int[Array, "size"]:
+    """n bits in a random order, whose number of ones is uniform on 0..n."""
+    ones = uniform_between(derive(key, "ones"), 0, n)
+    return (shuffled(derive(key, "order"), n, size) < ones).astype(jnp.int32)

@@ -1,16 +1,26 @@
-"""Tasks that hide one fact at some depth of a long prompt."""
+"""Tasks that hide facts in a long prompt, and ask for them."""
 
 import dataclasses
 from typing import Annotated
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from pe_research.core.options import Count, Within
 from pe_research.core.random import derive
+from pe_research.errors import UsageError
 from pe_research.tasks.chomsky.tokens import one_token, uniform_between, uniform_tokens
 from pe_research.tasks.decoder.base import Posed, Slots, SymbolTask
-from pe_research.tasks.decoder.layout import DIGITS, Symbols, joined, letters, rows, shuffled
+from pe_research.tasks.decoder.layout import (
+    DIGITS,
+    Symbols,
+    distinct_tokens,
+    joined,
+    letters,
+    rows,
+    shuffled,
+)
 from pe_research.tasks.task import Length
 
 KEY, QUESTION, FIRST_FILLER, PASSAGE = 10, 11, 12, 5
@@ -124,3 +134,81 @@ class KeyValue(RetrievalTask):
         prompt, index, end = slots.prompt, slots.indices, 3 * self.pair_count(slots.n)
         is_asked = (index < end) & (prompt.take(index // 3 * 3, mode="clip") == prompt[end])
         return {"item": jnp.where(index < end, index // 3, -1), "relevance": is_asked.astype(int)}
+
+
+@dataclasses.dataclass(frozen=True)
+class First(SymbolTask):
+    """Repeat the first of n random bits.
+
+    FIRST, of Chiang and Cholak (2022), arXiv:2202.12172. An encoder's blank stands for their class
+    token, though it comes last.
+    """
+
+    name = "first"
+    family = "retrieval"
+    example = "1 0 0 1 0 -> 1"
+    symbols = ("0", "1")
+    chance = 0.5
+
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
+        bits = uniform_tokens(key, 2, capacity)
+        return Posed(bits, bits[:1])
+
+
+@dataclasses.dataclass(frozen=True)
+class Mqar(SymbolTask):
+    """Recall the value of each of several keys, which come again among fillers.
+
+    Multi-query associative recall, as in the Zoology code of Arora et al. (2023). An example has
+    n tokens, rounded down to an even number but at least four for each pair, and no separator.
+    Keys are distinct and from the lower half of `vocab`; values are distinct and from the upper.
+    Each key comes again once, at the kth even slot after the pairs with weight k^(power - 1). A
+    filler is 0, or any token with `random_fillers`. Here a decoder reads each value after it has
+    been asked for, where the authors' reads a filler.
+    """
+
+    pairs: Count = 4
+    vocab: Symbols = 8192
+    power: Annotated[float, Within(lambda x: 0 < x <= 100, "above 0, up to 100")] = 0.01
+    random_fillers: bool = False
+
+    name = "mqar"
+    family = "retrieval"
+    example = "7 5001 2 4200 9 8000 4 6123 -> (9) 8000 (0 0 7) 5001 (4) 6123 (2) 4200 (0 0)"
+    is_separated = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.vocab < (least := 2 * self.pairs + 2):
+            raise UsageError(f"{self.pairs} distinct keys need vocab to be at least {least}.")
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        return tuple(map(str, range(self.vocab)))
+
+    @property
+    def chance(self) -> float:
+        return 1 / (self.vocab - self.vocab // 2)
+
+    def prompt_size(self, n: Length) -> Length:
+        return n * 0 + 2 * self.pairs
+
+    def answer_size(self, n: Length) -> Length:
+        spare = n // 2 - 2 * self.pairs
+        return 2 * (self.pairs + spare * (spare > 0))
+
+    def pose(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Posed:
+        half, size = self.vocab // 2, self.answer_size(capacity)
+        keys = 1 + distinct_tokens(derive(key, "keys"), half - 1, self.pairs)
+        values = half + distinct_tokens(derive(key, "values"), self.vocab - half, self.pairs)
+        # The largest log weights plus Gumbel noise are weighted draws without replacement.
+        ranks = 1 + jnp.arange(size // 2)
+        noise = jax.random.gumbel(derive(key, "places"), ranks.shape)
+        scores = (self.power - 1) * jnp.log(ranks) + noise
+        is_inside = 2 * ranks <= self.answer_size(n)
+        places = 2 * jax.lax.top_k(jnp.where(is_inside, scores, -jnp.inf), self.pairs)[1]
+        kinds = self.vocab if self.random_fillers else 1
+        fillers = uniform_tokens(derive(key, "fillers"), kinds, size)
+        answer = fillers.at[places].set(keys).at[places + 1].set(values)
+        asked = jnp.zeros(size, bool).at[places + 1].set(True)
+        return Posed(rows(keys, values).ravel(), answer, asked)

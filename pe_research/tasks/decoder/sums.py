@@ -11,7 +11,8 @@ from pe_research.core.random import derive
 from pe_research.tasks.chomsky.tokens import carried, one_token, shift, uniform_tokens
 from pe_research.tasks.decoder.base import Posed
 from pe_research.tasks.decoder.decimal import number, number_up_to
-from pe_research.tasks.decoder.layout import DIGITS, backwards, joined, rows
+from pe_research.tasks.decoder.framing import FramedTask
+from pe_research.tasks.decoder.layout import DIGITS, backwards, bits_of_uniform_count, joined, rows
 from pe_research.tasks.decoder.scratchpad import ScratchpadTask, Working
 from pe_research.tasks.task import Length
 
@@ -147,17 +148,28 @@ class Summation(RunningTotalTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class Parity(RunningTotalTask):
+class Parity(FramedTask, RunningTotalTask):
     """Say whether n bits hold an even number of ones.
 
     The prompt is the bare bits, not English as in the paper. A step's parts are the bit,
-    `parity + bit`, and the new parity as both output and variable.
+    `parity + bit`, and the new parity as both output and variable. The bits are independent,
+    unless `uniform_count` makes the number of ones uniform, as Huang et al. do.
     """
+
+    uniform_count: bool = False
 
     name = "parity"
     example = "1 0 1 -> yes"
-    symbols = ("0", "1", "yes", "no", "+", ";")
     chance = 0.5
+    stops = False
+
+    @property
+    def symbols(self) -> tuple[str, ...]:
+        return ("0", "1", "yes", "no", "+", ";", *self.frame)
 
     def work(self, key: PRNGKeyArray, n: Int[Array, ""], capacity: int) -> Working:
-        return self.add_up(uniform_tokens(key, 2, capacity), n, modulus=2, zero="yes")
+        if self.uniform_count:
+            bits = bits_of_uniform_count(key, n, capacity)
+        else:
+            bits = uniform_tokens(key, 2, capacity)
+        return self.add_up(bits, n, modulus=2, zero="yes")
