@@ -6,6 +6,7 @@ import ml_collections
 import numpy as np
 import pytest
 from corpora import prose
+from pictures import classes, write
 from tiny import CATALOGUES, TINY
 
 from pe_research.cli import main
@@ -247,7 +248,8 @@ def test_the_config_for_language_models_resolves_on_local_text(tmp_path):
 def test_a_shipped_config_resolves_to_a_config_of_the_same_runs(name, tmp_path):
     changes = {}  # Stand-ins for data that would be downloaded.
     if name.startswith("fashion_mnist"):
-        changes = {"task": "absolute_place", "train.crop": 0, "train.flip": False}
+        folder = write(tmp_path, classes({"cat": 10, "dog": 10}))
+        changes = {"task": f"images(path={folder!r})", "eval.examples": 2}
     if name.startswith("language_models"):
         (tmp_path / "corpus.txt").write_text(prose(8000))
         changes["task"] = f"text(path={str(tmp_path / 'corpus.txt')!r})"
