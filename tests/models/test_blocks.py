@@ -148,13 +148,12 @@ def test_every_encoding_fits_heads_of_any_width_and_shared_keys(name):
         return
     block = "t5(qk_norm=True, qkv_bias=True)"
     s = subject_for(encoding, kind, block=block, width=24, head_width=16, kv_heads=2)
-    example = s.example
 
-    def logits():
+    def logits(example):
         weights = s.model.init(make_key(0))
         return s.model.logits(weights, example, s.context(example, train=True), s.slots)
 
-    assert jax.eval_shape(logits).shape == (s.slots, s.model.output_vocab)
+    assert jax.eval_shape(logits, s.example).shape == (s.slots, s.model.output_vocab)
 
 
 PLUGIN = """
