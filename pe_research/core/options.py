@@ -85,7 +85,7 @@ def option_types(cls: type) -> dict[str, Any]:
     """The annotation of each setting that users may give to a dataclass."""
     hints = _type_hints(cls)
     fields = dataclasses.fields(cls)
-    return {f.name: hints[f.name] for f in fields if f.init and not f.name.startswith("_")}
+    return {f.name: hints[f.name] for f in fields if not f.name.startswith("_")}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import dataclasses
 import fractions
 import functools
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pe_research.core import Count, Dims, Encoding, Positive, Size, UsageError
 from pe_research.core.options import Options, Parsed, Rate, convert
@@ -50,14 +50,15 @@ class ModelSettings(Options):
     head_width: Count | None = None
     kv_heads: Count | None = None
     prefix_lm: bool = False
-    # A field, so that no compiled program is shared by two versions of a plug-in's block.
-    design: Block = dataclasses.field(init=False, repr=False)
+    # Copies keep it, though its plug-in has gone. Two versions of a plug-in compare unequal by it.
+    _design: Block | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        design = parse_block(self.block)
+        kept = self._design
+        design = kept if kept and kept.spec == self.block else parse_block(self.block)
         norm = None if self.norm == design.norm_at else self.norm
-        for name, value in {"design": design, "block": design.spec, "norm": norm}.items():
+        for name, value in {"_design": design, "block": design.spec, "norm": norm}.items():
             object.__setattr__(self, name, value)
         if self.kind != "field":
             self._check_sizes()
@@ -110,6 +111,11 @@ class ModelSettings(Options):
         if given := self.changed().keys() & set(names):
             raise UsageError(f"model.{min(given)} has no effect {situation}. Remove it.")
 
+    @property
+    def design(self) -> Block:
+        """What `block` names."""
+        return cast(Block, self._design)
+
     @functools.cached_property
     def arranged(self) -> Block:
         """The block, with its norms where `norm` puts them."""
@@ -145,8 +151,8 @@ class ModelSettings(Options):
         return self._with_block({} if layers == self.layers else plain, layers=layers, width=width)
 
     def _with_block(self, options: dict[str, Any], **changes: Any) -> Self:
-        block = dataclasses.replace(self.design, **options).spec
-        return dataclasses.replace(self, block=block, **changes)
+        design = dataclasses.replace(self.design, **options)
+        return dataclasses.replace(self, block=design.spec, _design=design, **changes)
 
     @functools.cached_property
     def dims(self) -> Dims:

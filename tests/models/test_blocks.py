@@ -230,9 +230,9 @@ def test_blocks_are_swept_and_an_edit_to_ones_own_is_noticed(tmp_path):
     results = run_sweep(config, workdir, overrides, plugins=plugin(tmp_path, SHIFT), workers=1)
     assert set(results.runs["model.block"]) == {"own", "llama(delta_layers=(0,))"}
     assert set(results.runs.status) == {"done"} and len(results.scores) == 2
-    use_plugins([])
     for run_id in results.runs.run_id:
         model = load(workdir, run_id)
+        use_plugins([])
         sampled = model.sample([0, 1, 1], 3, temperature=0)
         assert sampled == model.apply([0, 1, 1], sampled[:-1]).argmax(-1).tolist()
     with pytest.raises(CodeChanged, match="model"):
