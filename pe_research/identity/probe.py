@@ -157,6 +157,10 @@ class Prober:
             (3 * train.steps // 4, 0, 1.0, 1e-4),
             (train.steps - 1, 0, 0.0, 1e-4),
         ]
+        if not train.rule.uses_betas:  # These take a sign, or forget their moments at step 0.
+            cases[0] = (max(1, train.warmup_steps // 2), 0, 0.0, 1e-4)
+        if train.decay_steps:  # The others may all fall before the decay.
+            cases.insert(-1, (train.steps - 1 - train.decay_steps // 2, 0, 1.0, 1e-4))
         before = by_name(self._weights)
         for number, (at, rank, clip, moment) in enumerate(cases):
             moments = jax.tree.map(

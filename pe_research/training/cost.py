@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable
 
 from pe_research.models.ensemble import ensemble_in
 from pe_research.training.buckets import (
+    CORE_FLOPS,
     compile_seconds,
     evaluation_buckets,
     forward_seconds,
@@ -44,6 +45,9 @@ def unit_cost(
     )
     # The backward pass costs two forward ones.
     training = 3 * forward * train.batch_size * train.steps * members
+    model = recipe.model_settings
+    updating = model.layers * model.layer_weights * train.rule.flops(model.width) / CORE_FLOPS
+    training += updating * train.steps * members
 
     rounds = max(1, -(-train.steps // evaluation.every)) if evaluation.every else 1
     tests = [(recipe, rounds, len(evaluation.splits))]

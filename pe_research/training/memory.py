@@ -24,9 +24,14 @@ def weight_bytes(recipe: Recipe) -> int:
     """Exact. The parts are counted apart, because a sweep has few of each but many combinations."""
     if recipe.model.train_grid:
         return _bytes(jax.eval_shape(lambda: recipe.model.init(make_key(0))))
-    model, task = recipe.model_settings, recipe.task
-    tables = model.width * (task.input_vocab - 1) + (model.width + 1) * (task.output_vocab - 1)
-    return _backbone_bytes(model) + _FLOAT * tables + _encoding_bytes(recipe.encoding, model.dims)
+    model, settings = recipe.model, recipe.model_settings
+    design, rows = settings.design, model.blank + 1
+    if model.marker is not None:
+        rows = max(model.input_vocab, model.output_vocab)
+    head = 0 if design.tied else settings.width * model.output_vocab
+    tables = settings.width * rows + head + design.head_bias * model.output_vocab
+    encoding = _encoding_bytes(recipe.encoding, settings.dims)
+    return _backbone_bytes(settings) + _FLOAT * tables + encoding
 
 
 def training_bytes(recipe: Recipe) -> float:
@@ -74,9 +79,10 @@ def batch_shapes(recipe: Recipe) -> Example:
 
 @functools.cache
 def _backbone_bytes(settings: ModelSettings) -> int:
-    """With no encoding, and one symbol to read and one to write."""
+    """With no encoding, and without the tokens' table and the head."""
     model = build_model(settings, compose(), 1, 1)
-    return _bytes(jax.eval_shape(lambda: model.init(make_key(0))))
+    weights = jax.eval_shape(lambda: model.init(make_key(0)))
+    return _bytes([part for name, part in weights.items() if name not in ("embedding", "head")])
 
 
 @functools.cache

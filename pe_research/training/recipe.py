@@ -136,6 +136,10 @@ class Recipe(abc.ABC):
 
     def check_up_to(self, longest: int) -> None:
         self.task.check(longest)
+        if self.model_settings.prefix_lm and not self.task.prompt_length(longest):
+            raise UsageError(
+                f"model.prefix_lm has no effect, since {self.task.name} has no prompt. Remove it."
+            )
         tokens = max(self.tokens(longest), self.model.train_tokens)
         self.require_few(tokens, f"tokens at length {longest}")
         self.require_few(self.task.input_vocab, "symbols")

@@ -30,6 +30,10 @@ class Rule(spec.Named):
     def stages(self, betas: Betas, decay: GradientTransformation) -> list[GradientTransformation]:
         return [self.scaling(betas)] if self.decays_as else [self.scaling(betas), decay]
 
+    def flops(self, width: int) -> int:
+        """The matrix operations of a step, for each weight in the blocks of a model so wide."""
+        return 0
+
 
 @dataclasses.dataclass(frozen=True)
 class AdamW(Rule):
@@ -94,6 +98,9 @@ class Muon(AdamW):
     nesterov: bool = True
     ns_steps: Count = 5
     consistent_rms: Positive = 0.2
+
+    def flops(self, width: int) -> int:
+        return 5 * self.ns_steps * width  # Two products with the matrix, and one with its square.
 
     def scaling(self, betas: Betas) -> GradientTransformation:
         def label(path: Any, array: jax.Array) -> str:

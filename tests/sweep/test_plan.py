@@ -88,6 +88,9 @@ def test_the_command_takes_overrides_and_plugins(tmp_path, capsys):
     [
         {"encoding": "learned+t5", "model__layers": 2, "task": "modular_arithmetic"},
         {"encoding": "fire", "model__kind": "decoder", "model__norm": "pre", "task": "reverse"},
+        {"model__block": "gpt2", "task": "modular_arithmetic"},
+        {"model__block": "gpt2(head_bias=True)", "model__kind": "decoder", "train__loss_on": "all"},
+        {"model__block": "llama", "model__kind": "decoder", "task": "modular_arithmetic"},
     ],
 )
 def test_weights_are_counted_exactly(changes):

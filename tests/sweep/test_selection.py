@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from manual import example
 from tiny import TINY, VIT, recipe_of
 
 from pe_research.analysis.metrics import METRICS
@@ -165,3 +166,8 @@ KEEP = {"train.keep": "best", "train.validate_every": 5}
 def test_refusals(config, settings, message):
     with pytest.raises(UsageError, match=message):
         expand(config, settings)
+
+
+def test_the_manuals_recipe_is_a_valid_config(tmp_path):
+    (config := tmp_path / "config.py").write_text(example("stop_when_fitted.py"))
+    assert plan(config).training_compiles == 1

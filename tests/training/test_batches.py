@@ -168,12 +168,21 @@ def test_refusals(settings, message):
         expand(TINY, settings)
 
 
+@pytest.fixture
+def text(tmp_path):
+    (corpus := tmp_path / "corpus.txt").write_text(" ".join(map(str, range(9000))))
+    return TINY | {"task": f"text(path={str(corpus)!r})", "model": {"kind": "decoder"}}
+
+
+def test_text_has_no_prefix(text):
+    with pytest.raises(UsageError, match="has no prompt"):
+        expand(text, {"model.prefix_lm": True, "encoding": "rope"})
+
+
 @pytest.mark.parametrize(
     "setting", [("mixed_lengths", True), ("examples", 9), ("loss_on", "all"), ("loss_per", "token")]
 )
-def test_text_and_images_refuse_what_they_would_ignore(setting, tmp_path):
-    (corpus := tmp_path / "corpus.txt").write_text(" ".join(map(str, range(9000))))
-    text = TINY | {"task": f"text(path={str(corpus)!r})", "model": {"kind": "decoder"}}
+def test_text_and_images_refuse_what_they_would_ignore(setting, text):
     for config in (text, VIT):
         with pytest.raises(UsageError, match=f"train.{setting[0]} .*has no effect"):
             expand(config, {f"train.{setting[0]}": setting[1]})

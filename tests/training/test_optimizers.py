@@ -11,9 +11,11 @@ from tiny import TINY, members_of, recipe_of
 
 from pe_research.core import make_key
 from pe_research.errors import UsageError
+from pe_research.identity import probe
 from pe_research.sweep.expansion import expand
 from pe_research.training.optimizer import optimizer, schedule
-from pe_research.training.settings import TrainSettings
+from pe_research.training.settings import EvalSettings, TrainSettings
+from pe_research.training.step_options import StepOptions
 from pe_research.training.update_rules import RULES
 from pe_research.workdir.checkpoints import by_name
 
@@ -172,3 +174,21 @@ def test_an_optimizers_spelling_changes_no_id():
 def test_refusals(settings, message):
     with pytest.raises(UsageError, match=message):
         TrainSettings(**settings)
+
+
+def probed(recipe):
+    return probe.Prober(recipe, probe.tests_for(recipe, EvalSettings(lengths=(6,)))).measure(
+        "update"
+    )
+
+
+@pytest.mark.slow
+def test_the_probe_ignores_rounding_and_sees_a_late_decay(monkeypatch):
+    """A key's bias has no gradient but rounding, which Adafactor's first step would magnify."""
+    decay = {"train__schedule": "linear", "train__decay_steps": 4, "train__optimizer": "adafactor"}
+    recipe = recipe_of(encoding="learned", model__block="gpt2", **decay)
+    before = probed(recipe)
+    monkeypatch.setattr(StepOptions, "micro_batch", lambda *_: 2)
+    assert probe.agree("update", before, probed(recipe))
+    monkeypatch.setattr(optax, "linear_schedule", lambda *_: optax.constant_schedule(1.0))
+    assert not probe.agree("update", before, probed(recipe))
