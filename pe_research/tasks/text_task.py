@@ -21,8 +21,8 @@ Ids = Int[np.ndarray, "*N"]
 class TextTask(Task):
     """Predict each token of a window from those before it in the window.
 
-    A window of length n is an answer of n tokens to an empty prompt. The last id is `boundary`,
-    which stands between documents.
+    A window of length n is an answer of n tokens to an empty prompt. The id `boundary`, by default
+    the last, stands between documents.
     """
 
     family = "text"
@@ -67,6 +67,16 @@ class TextTask(Task):
         return self.input_vocab - 1
 
     @property
+    def marker(self) -> int | None:
+        """The id of the start marker, if the vocabulary has one. Otherwise the model adds one."""
+        return None
+
+    @property
+    def has_start_marker(self) -> bool:
+        """If not, the token before a window in the text takes the marker's slot."""
+        return True
+
+    @property
     def tag_names(self) -> tuple[str, ...]:
         return ("document", "separator")
 
@@ -86,7 +96,8 @@ class TextTask(Task):
         The marker is document 0, and a boundary opens the next one. `separator` holds the token's
         own id where that ends a sentence.
         """
-        opens = (tokens == self.boundary) | (jnp.arange(len(tokens)) == 1)
+        index = jnp.arange(len(tokens))
+        opens = (tokens == self.boundary) & (index > 0) | (index == 1)
         ends = self.sentence_ends(tokens) | (tokens == self.boundary)
         return {
             "document": jnp.cumsum(opens),
@@ -95,7 +106,7 @@ class TextTask(Task):
 
     @property
     def chance(self) -> float:
-        """The bits per byte of `bigram` on the test stream."""
+        """The bits per byte of `bigram` on the test stream. NaN with no training text."""
         test = self.tokens("test")[-_BIGRAM_TOKENS:]
         nats = self.bigram(test[:-1], test[1:]).sum()
         return float(nats / np.log(2) / self.token_bytes[test[1:]].sum())
@@ -105,6 +116,8 @@ class TextTask(Task):
         """A Witten-Bell bigram model's loss on tokens, given the one before each."""
         vocab = self.input_vocab
         train = np.asarray(self.tokens("train")[-_BIGRAM_TOKENS:], np.int64)
+        if len(train) < 2:
+            return lambda before, after: np.full(np.shape(after), np.nan)
         unigram = (np.bincount(train, minlength=vocab) + 1) / (len(train) + vocab)
         pairs, counts = np.unique(train[:-1] * vocab + train[1:], return_counts=True)
         seen = np.bincount(train[:-1], minlength=vocab)

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import math
 import os
 import sys
 import tempfile
@@ -45,7 +46,12 @@ class Corpus:
         self.fingerprint: str = facts["fingerprint"]
         self.left_out: int = facts["left_out"]
         self.remarks: list[str] = facts["remarks"]
-        self.tokens = {s: np.asarray(np.memmap(folder / s, self._dtype, "r")) for s in STREAMS}
+        self.tokens = {stream: self._mapped(folder / stream) for stream in STREAMS}
+
+    def _mapped(self, file: Path) -> np.ndarray:
+        if not file.stat().st_size:  # An empty file cannot be mapped.
+            return np.zeros(0, self._dtype)
+        return np.asarray(np.memmap(file, self._dtype, "r"))
 
     def _fill(self, folder: Path) -> None:
         source = self._source
@@ -57,7 +63,7 @@ class Corpus:
             leaks = find_leaks(spool, spans, folder)
             written = {s: self._write(spool, spans[s], leaks[s], folder / s) for s in STREAMS}
         for stream in STREAMS[:2]:
-            if not written[stream].documents:
+            if len(spans[stream]) and not written[stream].documents:
                 raise self._all_leaked(stream, stream in spool.given)
 
         counts = ", ".join(f"{written[s].documents:,} {s}" for s in STREAMS[::-1])
@@ -78,15 +84,25 @@ class Corpus:
 
     def _check(self, spool: Spool, spans: dict[Stream, Spans]) -> None:
         where, skipped = self._source.where, self._source.skipped
-        if "train" not in spool.given:
-            what = "text for training" if spool.given else "text"
+        if not spool.given:
             aside = f" (skipped: {some(skipped)})" if skipped else ""
-            raise UsageError(f"{where} has no {what}{aside}. Give {FORMATS}.")
+            raise UsageError(f"{where} has no text{aside}. Give {FORMATS}.")
         for stream, share in self._shares.items():
             if stream in spool.given and share != DEFAULT_SHARE:
                 raise UsageError(f"{where} has its own {stream} split. Remove {stream}_share.")
+        # A text that is only scored needs no training split, and a split may be given no share.
+        carved = {s: share for s, share in self._shares.items() if s not in spool.given}
+        wanted = {"test", *spool.given}
+        if "train" in spool.given:
+            wanted |= {stream for stream, share in carved.items() if share}
+            wanted -= {"train"} if math.isclose(sum(carved.values()), 1) else set()
+        elif "test" not in spool.given or set(carved.values()) - {DEFAULT_SHARE, 0}:
+            raise UsageError(
+                f"{where} has no text for training, from which a missing split would be taken. "
+                "Add files for that split, or for training."
+            )
         for stream in STREAMS[::-1]:
-            if not len(spans[stream]):
+            if stream in wanted and not len(spans[stream]):
                 aside = " that is not also in another split" if len(spool.given) > 1 else ""
                 raise UsageError(
                     f"{where} is too short: it leaves no {stream} text{aside}. Use more."
@@ -108,7 +124,7 @@ class Corpus:
     def _write(self, spool: Spool, spans: Spans, leaks: Leaks, target: Path) -> _Written:
         """The text on either side of a leak is joined, since it is still one document."""
         documents, left_out, encode = 0, 0, self._vocabulary.encode
-        boundary = np.array(len(self._vocabulary.sizes) - 1, self._dtype).tobytes()
+        boundary = np.array(self._vocabulary.boundary, self._dtype).tobytes()
         with target.open("wb") as file:
             for number, (first, last) in enumerate(spans):
                 edges = [int(first), *itertools.chain(*leaks.get(number, ())), int(last)]

@@ -123,12 +123,12 @@ def _streams(files: list[Path], root: Path) -> dict[Path, Stream]:
     if not marks or is_chance:
         refuse_joined_words((f for f in unmarked if not _CODE.fullmatch(format_suffix(f))), root)
         return dict.fromkeys(files, "train")
-    if unmarked or None in splits.values() or "train" not in splits.values():
+    if unmarked or None in splits.values():
         read = {file: splits.get(file, "no split") or "both train and held out" for file in files}
         raise UsageError(
             f"The names in {root} only partly say how it is split. They were read so: "
-            f"{how_read(read, root)}. Put one of train, validation and test in each file's path, "
-            "with some for training. Or take those words out, to have the text split for you."
+            f"{how_read(read, root)}. Put one of train, validation and test in each file's path. "
+            "Or take those words out, to have the text split for you."
         )
     spare: Stream = "validation" if "test" in splits.values() else "test"
     return {f: spare if split == "held_out" else split for f, split in splits.items() if split}

@@ -1,6 +1,7 @@
 """Divides documents among the streams, by their text alone: no name, order or tokenizer counts."""
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -48,8 +49,11 @@ class Spool:
     def split(self, shares: dict[Stream, float]) -> dict[Stream, Spans]:
         """Each stream that is not given takes its share of the bytes from the end of `train`."""
         spans, total = dict(self._spans), np.diff(self._spans["train"]).sum()
-        for stream in STREAMS[:2]:
-            if stream not in self.given and len(spans["train"]):
+        carved = [stream for stream in STREAMS[:2] if stream not in self.given and shares[stream]]
+        for stream in carved:
+            if stream == carved[-1] and math.isclose(sum(shares[s] for s in carved), 1):
+                spans["train"], spans[stream] = spans[stream], spans["train"]  # All that is left.
+            elif len(spans["train"]):
                 wanted = round(total * shares[stream])
                 spans["train"], spans[stream] = self._carve(spans["train"], wanted)
         return spans

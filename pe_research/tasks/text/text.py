@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Self
 
 import numpy as np
 from jaxtyping import Array, Bool, Int
@@ -15,6 +16,7 @@ from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.task import Stream, Task
 from pe_research.tasks.text import sources
+from pe_research.tasks.text.characters import CHARACTERS, Characters
 from pe_research.tasks.text.corpus import DEFAULT_SHARE, Corpus
 from pe_research.tasks.text.folders import from_files
 from pe_research.tasks.text.reading import with_unix_lines
@@ -23,7 +25,7 @@ from pe_research.tasks.text.sources import DEFAULT_FIELD, SHAKESPEARE, Source
 from pe_research.tasks.text.vocabulary import Bytes, Tokenizer, Vocabulary
 from pe_research.tasks.text_task import TextTask
 
-Share = Annotated[float, Within(lambda share: 0 < share < 0.5, "above 0 and below 0.5")]
+Share = Annotated[float, Within(lambda share: 0 <= share <= 1, "from 0 to 1")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Text(TextTask):
     """The next token of real text, from plain text, JSON, a table or a TFDS set.
 
     Beside `tfds`, `path` is the TFDS data folder. `document_separator`, such as '<|endoftext|>',
-    divides the text into documents, and is not part of them.
+    divides the text into documents, and is not part of them. Without a `start_marker`, a window
+    begins with the token before it in the text. By default only a checkpoint may have none.
     """
 
     name = "text"
@@ -44,6 +47,22 @@ class Text(TextTask):
     validation_share: Share = DEFAULT_SHARE
     test_share: Share = DEFAULT_SHARE
     document_separator: str = ""
+    start_marker: bool | None = None
+
+    _revision: str | None = dataclasses.field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.test_share or self.validation_share + self.test_share > 1:
+            raise UsageError(
+                "test_share must be above 0, and with validation_share "
+                f"({self.validation_share}) at most 1."
+            )
+
+    def at_revision(self, revision: str) -> Self:
+        """With its checkpoint's tokenizer as it was then. Like `serving`, it makes each once."""
+        copies = vars(self).setdefault("_revisions", {})
+        return copies.setdefault(revision, dataclasses.replace(self, _revision=revision))
 
     def _source(self) -> Source:
         path = expanded(self.path) if self.path else None
@@ -66,21 +85,40 @@ class Text(TextTask):
             "a file or a folder."
         )
 
+    def _documents(self) -> Source:
+        source, separator = self._source(), self.document_separator
+        return sources.separated(source, separator) if separator else source
+
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Tokenizer(self.tokenizer) if self.tokenizer else Bytes()
+        if self.tokenizer == CHARACTERS:
+            return Characters(self._documents())
+        return Tokenizer(self.tokenizer, self._revision) if self.tokenizer else Bytes()
 
     @functools.cached_property
     def _corpus(self) -> Corpus:
         shares: dict[Stream, float] = {"validation": self.validation_share, "test": self.test_share}
-        source = self._source()
-        if self.document_separator:
-            source = sources.separated(source, self.document_separator)
-        return Corpus(source, self._vocabulary, shares)
+        return Corpus(self._documents(), self._vocabulary, shares)
 
     @property
     def token_bytes(self) -> Int[np.ndarray, "vocab"]:
         return self._vocabulary.sizes
+
+    @property
+    def boundary(self) -> int:
+        return self._vocabulary.boundary
+
+    @property
+    def marker(self) -> int | None:
+        return self._vocabulary.marker
+
+    @property
+    def has_start_marker(self) -> bool:
+        return self._vocabulary.wants_marker if self.start_marker is None else self.start_marker
+
+    @property
+    def tokenizer_file(self) -> Path | None:
+        return self._vocabulary.file if isinstance(self._vocabulary, Tokenizer) else None
 
     @property
     def ends_sentence(self) -> Bool[np.ndarray, "vocab"]:

@@ -1,4 +1,4 @@
-"""Text to ids and back: bytes, or a Hugging Face tokenizer. The last id is the boundary."""
+"""Text to ids and back: bytes, or a Hugging Face tokenizer, and an id for the boundary."""
 
 import json
 import os
@@ -12,8 +12,12 @@ from jaxtyping import Int
 
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
+from pe_research.pretrained import Checkpoint, open_checkpoint
 from pe_research.tasks.data.files import expanded
+from pe_research.tasks.text.characters import Characters
 from pe_research.tasks.text.sentences import ENDS_SENTENCE, token_tails
+
+CHECKPOINT = "hf:"  # Before the name or the folder of a pretrained model.
 
 _FILE = "tokenizer.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -27,6 +31,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 class Bytes:
     stamp = identity = "bytes"
+    boundary, marker, wants_marker = 256, None, True
     sizes = np.ones(257, int)
     ends_sentence = np.isin(np.arange(257), list(b".!?\n"))
     tails = token_tails([*(bytes([byte]) for byte in range(256)), b"\0"])
@@ -39,9 +44,13 @@ class Bytes:
 
 
 class Tokenizer:
-    """One that loses text is refused, since its bits per byte would be too good."""
+    """One that loses text is refused, since its bits per byte would be too good.
 
-    def __init__(self, name: str) -> None:
+    The boundary is an id after the tokenizer's own. A checkpoint's tokenizer gets no new id: it has
+    as many as the model's table, and the model's end-of-text token is the boundary.
+    """
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
         try:
             import tokenizers
         except ImportError:
@@ -51,31 +60,48 @@ class Tokenizer:
                 "A tokenizer needs the extra `tokenizers`: pip install 'tokenizers>=1.0'. Or "
                 "remove tokenizer, to use bytes."
             )
-        self._name, file = name, _file(name)
+        checkpoint = _checkpoint(name, revision)
+        self._name = name
+        self.file = file = checkpoint.tokenizer if checkpoint else _file(name)
         try:
             parts = json.loads(tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")).to_str())
-            parts |= {"truncation": None, "padding": None, "post_processor": None}
+            parts |= {"truncation": None, "padding": None}
             parts["model"].pop("dropout", None)  # It would make the tokens random.
+            with_extras, parts["post_processor"] = json.dumps(parts), None
             self._compiled = tokenizers.Tokenizer.from_str(json.dumps(parts)).compile()
         except (OSError, ValueError) as error:
             raise UsageError(
                 f"{file} is not a tokenizer ({str(error)[:200]}). Give a {_FILE} that the library "
                 "`tokenizers` has saved."
             ) from None
-        count = max(self._compiled.get_vocab().values(), default=0) + 1
+        self._count = count = max(self._compiled.get_vocab().values(), default=0) + 1
         tokens = [self._compiled.id_to_token(number) or "" for number in range(count)]
         self.stamp = digest([parts, tokenizers.__version__])  # For the cache.
         self.identity = digest(tokens)  # For runs, which a new version must not rename.
+        size, self.boundary, self.wants_marker = count + 1, count, True
+        self.marker: int | None = None
+        if checkpoint:
+            size, self.boundary = checkpoint.vocab, _end_of_text(checkpoint, count)
+            self.stamp, self.identity = (
+                digest([plain, size, self.boundary]) for plain in (self.stamp, self.identity)
+            )
+            # Llama's puts a token before every text. GPT-2's and Pythia's put none.
+            first = tokenizers.Tokenizer.from_str(with_extras).compile().encode("a").ids[0]
+            self.wants_marker = first != self._compiled.encode("a").ids[0]
+            start = self.boundary if checkpoint.bos is None else checkpoint.bos
+            self.marker = first if self.wants_marker else start
 
         is_byte_level = "ByteLevel" in json.dumps(parts["decoder"])
-        spellings = [*map(_byte_level if is_byte_level else _sentencepiece, tokens), b"\0"]
+        spellings = list(map(_byte_level if is_byte_level else _sentencepiece, tokens))
+        spellings += [b""] * (size - count)
         for number, token in self._compiled.added_tokens.items() if is_byte_level else []:
             spellings[number] = token.content.encode()
+        spellings[self.boundary] = b"\0"
         self.sizes, self.tails = np.array(list(map(len, spellings))), token_tails(spellings)
-        texts = (self.decode([number]) for number in range(count))
-        self.ends_sentence = np.array([*(bool(ENDS_SENTENCE.search(t)) for t in texts), False])
+        texts = (self.decode([number]) for number in range(size))
+        self.ends_sentence = np.array([bool(ENDS_SENTENCE.search(text)) for text in texts])
         # Some put a space before each document, which then stands for the boundary's byte.
-        self.sizes[-1] -= self.sizes[self.encode("a")].sum() - 1
+        self.sizes[self.boundary] -= self.sizes[self.encode("a")].sum() - 1
 
     def encode(self, text: str) -> Int[np.ndarray, "n"]:
         try:
@@ -96,7 +122,9 @@ class Tokenizer:
         return np.array(tokens, int)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._compiled.decode(list(tokens), skip_special_tokens=False)
+        """Ids that only pad a model's table stand for no text."""
+        known = [token for token in tokens if token < self._count]
+        return self._compiled.decode(known, skip_special_tokens=False)
 
     def _lossy(self, how: str) -> UsageError:
         return UsageError(
@@ -105,7 +133,7 @@ class Tokenizer:
         )
 
 
-Vocabulary = Bytes | Tokenizer
+Vocabulary = Bytes | Characters | Tokenizer
 
 
 def _byte_level(token: str) -> bytes:
@@ -115,6 +143,28 @@ def _byte_level(token: str) -> bytes:
 def _sentencepiece(token: str) -> bytes:
     is_byte = _ONE_BYTE.fullmatch(token)
     return bytes.fromhex(token[3:5]) if is_byte else token.replace("▁", " ").encode()
+
+
+def _checkpoint(name: str, revision: str | None) -> Checkpoint | None:
+    if not name.startswith(CHECKPOINT):
+        return None
+    source = name.removeprefix(CHECKPOINT)
+    # A folder may have new weights by now. The fingerprint tells whether its tokenizer is the same.
+    return open_checkpoint(source, None if expanded(source).is_dir() else revision)
+
+
+def _end_of_text(checkpoint: Checkpoint, count: int) -> int:
+    if count > checkpoint.vocab:
+        raise UsageError(
+            f"{checkpoint.tokenizer} has {count:,} ids, and its model only {checkpoint.vocab:,}. "
+            "Give the checkpoint the tokenizer that it was trained with."
+        )
+    if checkpoint.eos is None:
+        raise UsageError(
+            f"{checkpoint.files.name} has no token to put between documents. Set eos_token_id in "
+            "its config.json."
+        )
+    return checkpoint.eos
 
 
 def _file(name: str) -> Path:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from pe_research.core import Context, Example, UsageError
+from pe_research.core import Context, Example, Setup, UsageError
 from pe_research.models import Model, Weights
 from pe_research.models.answering import likeliest
 from pe_research.tasks import TextTask
@@ -36,9 +37,20 @@ Sums = Float[np.ndarray, "P 6 n"]
 
 
 def text_example(task: TextTask, marker: int, window: Int[Array, "n"]) -> Example:
-    """A start marker, and then the window as the answer."""
-    tokens = jnp.concatenate([jnp.full(1, marker), window.astype(int)])
-    return unpadded_example(tokens, 1, task.tags_of(tokens))
+    """A start marker, and then the window as the answer. Or else its first token is given."""
+    tokens = jnp.concatenate([jnp.full(int(task.has_start_marker), marker), window.astype(int)])
+    example = unpadded_example(tokens, 1, task.tags_of(tokens))
+    if not _spares_last_position(task):
+        return example
+    return dataclasses.replace(example, coords=jnp.minimum(example.coords, len(tokens) - 2))
+
+
+def _spares_last_position(task: TextTask) -> bool:
+    """The last token is only predicted, so elsewhere a table of n positions serves n predictions.
+
+    Such a model must be shown no further position. That token takes the one before its own.
+    """
+    return task.marker is not None or not task.has_start_marker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,15 +59,31 @@ class TextRecipe(HostRecipe):
 
     task_type = TextTask
     eval_keys = ("lengths", *FOR_TEXT)
-    has_start_marker = True
+    has_start_marker = True  # A first token of the text is as unlike the others, as a sink.
     splits_may_overlap = False
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return dataclasses.replace(super().model, marker=self.task.marker)
+
+    @property
+    def _lead(self) -> int:
+        """The tokens of text that are read before a window."""
+        return int(not self.task.has_start_marker)
 
     @property
     def vocabulary(self) -> list[object]:
         facts = [*super().vocabulary, self.task.token_bytes.tolist()]
         with contextlib.suppress(NotImplementedError):
-            facts.append([self.task.decode([token]) for token in range(self.task.boundary)])
+            facts.append([self.task.decode([token]) for token in range(self.task.input_vocab - 1)])
         return facts
+
+    def default_sizes(self, settings: EvalSettings, multiple: int) -> list[Any]:
+        """Fewer for a checkpoint, whose windows are costly."""
+        if not (self.from_checkpoint and self.pretrain_tokens):
+            return super().default_sizes(settings, multiple)
+        first, tuned = self.pretrain_tokens - 1, self.train.max_length * bool(self.train.steps)
+        return [-(-first // 2), first, tuned or first, 2 * max(first, tuned)]
 
     def eval_modes(self, size: InputSize, settings: EvalSettings) -> Sequence[Windowing]:
         return settings.windows
@@ -83,12 +111,22 @@ class TextRecipe(HostRecipe):
         longest = int(max(self.tested(settings)))
         wanted = -(-settings.examples * _TOKENS_PER_EXAMPLE // longest)
         # Room is kept for one window of context, so that the choice of windows changes nothing.
-        return longest * max(1, min(wanted, self._held_out() // longest - 1))
+        return longest * max(1, min(wanted, (self._held_out() - self._lead) // longest - 1))
 
     def check(self, settings: EvalSettings) -> None:
         super().check(settings)
         lengths, span = [int(n) for n in self.tested(settings)], self.span(settings)
-        if (count := len(self.task.tokens("train"))) < self.train.max_length:
+        count = len(self.task.tokens("train"))
+        if self.train.steps and not count:
+            raise UsageError(
+                f"{self.task.spec} has no text for training. Add files that are named so, or lower "
+                "validation_share and test_share."
+            )
+        if "validation" in settings.splits and not len(self.task.tokens("validation")):
+            raise UsageError(
+                f"{self.task.spec} has no validation text. Set eval.splits to ['test']."
+            )
+        if self.train.steps and count < self.train.max_length + self._lead:
             raise UsageError(
                 f"{self.task.spec} has {count:,} training tokens, fewer than train.max_length "
                 f"({self.train.max_length:,}). Use more text, or a shorter length."
@@ -105,24 +143,29 @@ class TextRecipe(HostRecipe):
                     f"{min(lengths)}. Lower it, or remove that length from eval.lengths."
                 )
         length = max(lengths)
-        needed = max(
+        needed = self._lead + max(
             int(windows(eval_mode, n, span, settings).ends[-1]) + n
             for eval_mode in settings.windows
             for n in lengths
         )
         if needed > self._held_out():
             or_tokens = " or eval.tokens" if settings.tokens else ""
+            halves = "" if self.train.steps else " (up to validation_share=0.5, test_share=0.5)"
             left_out = self.task.left_out
             leak = f" {left_out:,} were left out, since they occur in training." if left_out else ""
             raise UsageError(
                 f"{self.task.spec} is too short for the test length {length:,}: scoring needs "
                 f"{needed:,} held-out tokens, and it has {self._held_out():,}.{leak} Use more "
-                f"text, hold more of it out, or lower eval.lengths{or_tokens}."
+                f"text, hold more of it out{halves}, or lower eval.lengths{or_tokens}."
             )
+
+    def check_encoding(self, setup: Setup, situation: str) -> None:
+        is_spared = _spares_last_position(self.task) and not self.encoding.overrides("positions")
+        super().check_encoding(dataclasses.replace(setup, span=setup.span - is_spared), situation)
 
     def check_size(self, size: InputSize) -> None:
         super().check_size(size)
-        if (count := len(self.task.tokens("validation"))) < int(size):
+        if (count := len(self.task.tokens("validation"))) < int(size) + self._lead:
             raise UsageError(
                 f"{self.task.spec} has only {count:,} validation tokens. Use a shorter length."
             )
@@ -140,7 +183,8 @@ class TextRecipe(HostRecipe):
     ) -> tuple[np.ndarray, ...]:
         """Windows that begin anywhere."""
         stream, random = self.task.tokens(split), generator(split, seed, first // count)
-        return (_cut(stream, random.integers(len(stream) - int(size) + 1, size=count), int(size)),)
+        length = int(size) + self._lead
+        return (_cut(stream, random.integers(len(stream) - length + 1, size=count), length),)
 
     def example(self, *arrays: Any) -> Example:
         return text_example(self.task, self.model.blank, *arrays)
@@ -149,21 +193,25 @@ class TextRecipe(HostRecipe):
         self, size: InputSize, eval_mode: Windowing, batch_size: int, placement: Placement
     ) -> Feed:
         """`make` takes windows of tokens, which `totals` cuts."""
-        return _batches(self.task, self.without_encoding, (batch_size, int(size)), placement)
+        shape = batch_size, int(size) + self._lead
+        return _batches(self.task, self.without_encoding, shape, placement)
 
     def validation_batch(self, size: InputSize, count: int) -> Example:
-        choices = len(self.task.tokens("validation")) - int(size) + 1
+        stream, length = self.task.tokens("validation"), int(size) + self._lead
+        choices = len(stream) - length + 1
         starts = np.random.default_rng(0).choice(choices, min(count, choices), replace=False)
-        return self.lay_out(_cut(self.task.tokens("validation"), starts, int(size)))
+        return self.lay_out(_cut(stream, starts, length))
 
     def fitting_batch(self, size: InputSize, keys: PRNGKeyArray, number: int) -> Example:
         stream, random = self.task.tokens("validation"), np.random.default_rng(number)
-        starts = random.integers(len(stream) - int(size) + 1, size=len(keys))
-        return self.lay_out(_cut(stream, starts, int(size)))
+        length = int(size) + self._lead
+        starts = random.integers(len(stream) - length + 1, size=len(keys))
+        return self.lay_out(_cut(stream, starts, length))
 
     def probe_batch(self, size: InputSize) -> Example:
         """Made-up tokens in two documents, since a model may be loaded without its corpus."""
-        tokens = np.random.RandomState(0).randint(self.task.boundary, size=(1, int(size)))
+        shape = 1, int(size) + self._lead
+        tokens = np.random.RandomState(0).randint(self.task.input_vocab - 1, size=shape)
         tokens[0, int(size) // 4] = self.task.boundary
         return self.lay_out(tokens.astype(np.int32))
 
@@ -176,8 +224,10 @@ class TextRecipe(HostRecipe):
         ids = task.encode(prompt) if isinstance(prompt, str) else prompt
         asked = checked_ids(ids, task.input_vocab, "prompt")
         given = checked_ids(answer, task.output_vocab, "answer")
+        if self._lead and not len(asked):  # As at the start of a document.
+            asked = np.array([task.boundary])
         window = np.concatenate([asked, given, np.full(blanks, blank)])
-        size = len(window) + 1
+        size = len(window) + 1 - self._lead
         self.check_span(size, f"this input fills {size:,} slots")
         return text_example(task, blank, jnp.asarray(window)), size - blanks
 
@@ -218,7 +268,8 @@ class TextRecipe(HostRecipe):
             end, count = (np.pad(a[first : first + size], filler)[:, None] for a in (ends, counts))
             slots = len(stream) - end - length + index
             batch = np.asarray(stream[slots], np.int32)
-            own = measure(feed.make(batch), place_of(settings.seed, case.split, length, first))
+            read = _cut(stream, slots[:, 0] - self._lead, length + self._lead)
+            own = measure(feed.make(read), place_of(settings.seed, case.split, length, first))
             bigram = task.bigram(stream[np.maximum(slots - 1, 0)], batch)
             shared = np.stack([task.token_bytes[batch], np.ones(batch.shape), bigram], 1)
             rows = np.concatenate([own, np.broadcast_to(shared, (len(own), *shared.shape))], 2)
@@ -240,7 +291,8 @@ class TextRecipe(HostRecipe):
         return 1 + len(modes), 5 + 2 * positions / (len(lengths) * len(modes))
 
     def _held_out(self) -> int:
-        return min(len(self.task.tokens("validation")), len(self.task.tokens("test")))
+        test = len(self.task.tokens("test"))
+        return min(len(self.task.tokens("validation")) or test, test)
 
 
 def _cut(stream: Int[np.ndarray, "N"], starts: Int[np.ndarray, "B"], length: int) -> Any:
@@ -259,7 +311,9 @@ def _score(case: Case, sums: Sums, position: int | None = None) -> Score:
     if position is None:
         with np.errstate(over="ignore"):
             metrics["perplexity"] = np.exp(nats / tokens)
-        metrics |= {"accuracy": right / tokens, "bigram_bits_per_byte": bigram / size / math.log(2)}
+        metrics["accuracy"] = right / tokens
+        if not np.isnan(bigram).all():  # It has had training text.
+            metrics["bigram_bits_per_byte"] = bigram / size / math.log(2)
     return Score(case.split, case.size, metrics, position, {"non_finite": non_finite})
 
 
