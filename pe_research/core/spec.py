@@ -99,15 +99,14 @@ def build(
 ) -> list[NamedT]:
     """The objects that the terms of `spec` name, in order. `absent` says why some do not exist."""
     try:
-        # In brackets, a # is an error and cannot silently cut off its end.
-        terms = list(_terms(ast.parse(f"({' '.join(spec.splitlines())})", mode="eval").body))
+        written = terms(spec)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         raise UsageError(
             f"Cannot read the {kind} {spec!r}. Write names joined by +, with literal keyword "
             "options and text in quotes: name(size=8, layout='half')+other."
         ) from None
     built = []
-    for name, options in terms:
+    for name, options in written:
         if name not in known and absent and name in absent:
             raise UsageError(f"{name} is not implemented. {absent[name]} A --plugin can add it.")
         if name not in known:
@@ -120,6 +119,12 @@ def build(
         except UsageError as error:
             raise UsageError(f"In the {kind} {spec!r}: {error}") from None
     return built
+
+
+def terms(spec: str) -> list[tuple[str, dict[str, Any]]]:
+    """The name of each term, and its options as they are written."""
+    # In brackets, a # is an error and cannot silently cut off its end.
+    return list(_terms(ast.parse(f"({' '.join(spec.splitlines())})", mode="eval").body))
 
 
 def _terms(node: ast.expr) -> Iterator[tuple[str, dict[str, Any]]]:

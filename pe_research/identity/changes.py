@@ -11,7 +11,7 @@ from rich.console import Console
 from pe_research.core.caching import digest
 from pe_research.errors import CodeChanged, UsageError
 from pe_research.identity import migration
-from pe_research.identity.probe import PARTS, Prober, agree, plain, tests_for
+from pe_research.identity.probe import PARTS, Prober, agree, miniature, plain, tests_for
 from pe_research.identity.source import package_digest, remembered, source_digest
 from pe_research.runs.extensions import canonical, with_extension
 from pe_research.runs.plugins import beneath_those_in_use
@@ -119,6 +119,7 @@ def stamp(
     if stored and (stored[-1]["kept"] or _reach(recipe, stored[0]) >= _reach(recipe, tests)):
         return
     can_lend = population and population.budget.cores and recipe.model_settings.dtype == "float32"
+    can_lend = can_lend and not recipe.from_checkpoint
     batch_size = recipe.train.batch_size if can_lend else _SMALL_BATCH
     begun: Probe = {"tests": vars(tests), "batch_size": batch_size, "parts": {}}
     if stored:  # These parts do not depend on the tests.
@@ -215,6 +216,7 @@ def _probe(
     unit: Unit, recipe: Recipe, extension: str, begun: Probe, population: Population | None = None
 ) -> Probe:
     """Fills in the parts that `begun` lacks."""
+    recipe = miniature(recipe)
     train = dataclasses.replace(recipe.train, batch_size=begun["batch_size"])
     recipe, tests = dataclasses.replace(recipe, train=train), EvalSettings(**begun["tests"])
     own, shared = Prober(recipe, tests, population), Prober(plain(recipe), tests)

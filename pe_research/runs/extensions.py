@@ -99,7 +99,7 @@ def with_extension(recipe: Recipe, text: str) -> Recipe:
     given = {part.name for part in (*compose(recipe.encoding).parts, *parts)}
     if lacking := [part.name for part in encoding.parts if part.name not in given]:
         raise UsageError(f"It extends {lacking[0]}.")
-    last = not keeps_first_length(recipe)
+    last = not (recipe.from_checkpoint or keeps_first_length(recipe))
     return dataclasses.replace(recipe, encoding=encoding, extended_last=last)
 
 

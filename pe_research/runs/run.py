@@ -9,7 +9,8 @@ from pe_research.encodings import parse_encoding
 from pe_research.models import ModelSettings
 from pe_research.models.blocks import parse_block
 from pe_research.runs.config import DEFAULTS, RUN_KEYS, Flat, section
-from pe_research.tasks import parse_task
+from pe_research.tasks import Task, parse_task
+from pe_research.tasks.text.text import Text
 from pe_research.training.modalities import make_recipe
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import Member, TrainSettings
@@ -49,6 +50,17 @@ class Parent:
     new: tuple[str, ...]  # Weights that it lacks.
     dropped: tuple[str, ...]
     other_data: bool = False  # Whether its task's fingerprint differs.
+    # If the chain began with a pretrained checkpoint, that one's encoding.
+    checkpoint: str = ""
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Then `id` is NAME@REVISION, `file` is how the config named it, and there is no `copy`."""
+        return bool(self.checkpoint) and self.generation == 1
+
+    @property
+    def revision(self) -> str:
+        return self.id.rpartition("@")[2]
 
 
 def _with_tuples(values: dict[str, Any]) -> dict[str, Any]:
@@ -88,9 +100,16 @@ class Run:
         return chosen | specs | ({"data": self.data} if self.data else {})
 
     @property
+    def task(self) -> Task:
+        task = parse_task(self.settings["task"])
+        if self.parent and self.parent.is_checkpoint and isinstance(task, Text):
+            return task.at_revision(self.parent.revision)
+        return task
+
+    @property
     def data(self) -> str:
         """The fingerprint of the task's data on this machine. Empty for a generated task."""
-        return parse_task(self.settings["task"]).fingerprint
+        return self.task.fingerprint
 
     @functools.cached_property
     def id(self) -> str:
@@ -110,11 +129,16 @@ class Run:
 
     def recipe(self) -> Recipe:
         recipe = make_recipe(
-            parse_task(self.settings["task"]),
+            self.task,
             parse_encoding(self.settings["encoding"]),
             ModelSettings(**section(self.settings, "model")),
             TrainSettings(**section(self.settings, "train")),
         )
         if not (parent := self.parent):
             return recipe
-        return dataclasses.replace(recipe, pretrain_tokens=parent.tokens, pretrain_grid=parent.grid)
+        return dataclasses.replace(
+            recipe,
+            pretrain_tokens=parent.tokens,
+            pretrain_grid=parent.grid,
+            from_checkpoint=bool(parent.checkpoint),
+        )

@@ -30,9 +30,11 @@ from pe_research.runs.config import (
 from pe_research.runs.extensions import parse_extension, require_trainable
 from pe_research.runs.run import Run, with_block_resolved
 from pe_research.sweep.parents import with_parents
+from pe_research.sweep.pretrained import SUPPLIED, names_checkpoint, with_checkpoints
 from pe_research.tasks import parse_task
 from pe_research.training.frozen import require_groups
 from pe_research.training.recipe import Recipe
+from pe_research.training.selection import require_validation
 from pe_research.training.settings import FOR_TEXT, EvalSettings
 from pe_research.workdir.store import Workdir
 
@@ -85,7 +87,9 @@ def expand(
         Run(with_block_resolved(shared | {k: v for point in chosen for k, v in point.items()}))
         for chosen in itertools.product(*points)
     ]
-    runs = with_parents(_without(runs, exclude), workdir)
+    swept = [key for axis in axes for key in axis]
+    runs = with_checkpoints(_without(runs, exclude), {*flat, *swept}, workdir)
+    runs = with_parents(runs, workdir)
     _require_distinct(runs)
     distinct = {(run.program, run.settings["train.weight_decay"]): run for run in runs}
     recipes = [run.recipe() for run in distinct.values()]
@@ -97,7 +101,8 @@ def expand(
     resolved |= {f"sweep.{key}": v for axis in axes[:alone] for key, v in axis.items()}
     for name, trees in [("together", axes[alone:]), ("exclude", exclude)]:
         resolved |= {f"sweep.{name}": [nest(tree) for tree in trees]} if trees else {}
-    swept = [key for axis in axes for key in axis]
+    if any(map(names_checkpoint, runs)):
+        resolved = {key: v for key, v in resolved.items() if key in flat or key not in SUPPLIED}
     return Sweep(nest(resolved), runs, swept, evaluation, engine, wandb)
 
 
@@ -116,7 +121,19 @@ def _with_default_sizes(settings: EvalSettings, recipes: list[Recipe]) -> EvalSe
         defaults.setdefault(recipe.eval_keys[0], []).extend(
             recipe.default_sizes(settings, multiple)
         )
+    if "lengths" in defaults and (pretrained := [r for r in recipes if r.from_checkpoint]):
+        # A checkpoint's table of positions cannot be made longer.
+        lengths = [n for n in defaults["lengths"] if all(_takes(r, n) for r in pretrained)]
+        defaults["lengths"] = lengths or defaults["lengths"]
     return dataclasses.replace(settings, **defaults)
+
+
+def _takes(recipe: Recipe, length: int) -> bool:
+    try:
+        recipe.check_up_to(length)
+    except UsageError:
+        return False
+    return True
 
 
 def _overridden(flat: Flat, overrides: Mapping[str, Any]) -> Flat:
@@ -254,9 +271,12 @@ def _check(recipes: list[Recipe], evaluation: EvalSettings) -> None:
     for recipe in recipes:
         recipe.check(evaluation)
         require_groups(recipe)
+        require_validation(recipe)
         require_trainable(recipe)
     for extension in evaluation.extensions:
         parse_extension(extension)
+    if evaluation.every and not any(recipe.train.steps for recipe in recipes):
+        raise UsageError("eval.every has no effect with train.steps = 0. Remove it.")
     if evaluation.shifts and len({recipe.task.shift_axis for recipe in recipes} - {""}) != 1:
         raise UsageError(
             "eval.shifts needs tasks with one second axis among them, such as depth or density. "

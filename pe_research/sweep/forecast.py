@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from pe_research.errors import UsageError
 from pe_research.runs.config import ConfigSource
 from pe_research.runs.extensions import extended
 from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
@@ -98,6 +99,7 @@ def plan(
             alike[runs[0].program, len(runs)].append(runs)
         kinds = [_kind(units[0], len(units), sweep) for units in alike.values()]
 
+    trained = [kind for kind in kinds if kind.runs[0].settings["train.steps"]]
     figures = {kind.runs[0].identity["task"]: kind.figures for kind in kinds}
     training = {(k.runs[0].program, label) for k in kinds for label in k.cost.training_programs}
     scoring = {(k.runs[0].program, label) for k in kinds for label in k.cost.scoring_programs}
@@ -110,7 +112,7 @@ def plan(
         unit_memory_bytes=int(max(kind.memory * len(kind.runs) for kind in kinds)),
         disk_bytes=sum(figures.values()) + sum(kind.disk for kind in kinds),
         # Two are kept while a third is written. Each has the weights and Adam's two moments.
-        checkpoint_bytes=3 * 3 * max(kind.weights * len(kind.runs) for kind in kinds),
+        checkpoint_bytes=3 * 3 * max((k.weights * len(k.runs) for k in trained), default=0),
         # Each kind compiles once, thanks to the cache.
         core_seconds=sum(kind.cost.compiling + kind.computing for kind in kinds),
         target=_target_plan(tpu, kinds, sweep, plugins) if tpu else None,
@@ -139,8 +141,10 @@ def _kind(runs: list[Run], units: int, sweep: Sweep) -> _Kind:
 
 
 def _target_plan(target: Target, kinds: list[_Kind], sweep: Sweep, plugins: Plugins) -> TargetPlan:
+    if not (trained := [kind for kind in kinds if kind.runs[0].settings["train.steps"]]):
+        raise UsageError("--target compiles a training step, and train.steps is 0. Remove it.")
     # The estimate is blind to what an encoding holds, so each puts up its own largest unit.
-    by_size = sorted(kinds, key=lambda k: len(k.runs) * training_bytes(k.runs[0].recipe()))
+    by_size = sorted(trained, key=lambda k: len(k.runs) * training_bytes(k.runs[0].recipe()))
     candidates = {kind.runs[0].identity["encoding"]: kind.runs for kind in by_size}
     return TargetPlan(
         name=target.name,

@@ -11,6 +11,7 @@ from pe_research.core import make_key
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.identity.changes import verdicts
+from pe_research.models import Model
 from pe_research.runs.config import Flat
 from pe_research.runs.run import Parent, Run
 from pe_research.tasks import parse_task
@@ -18,7 +19,9 @@ from pe_research.training.transfer import PretrainInfo, pretrain_info
 from pe_research.workdir.checkpoints import by_name
 from pe_research.workdir.store import Unit, Workdir
 
-_MAY_DIFFER = ("model.dropout", "model.dtype")
+MAY_DIFFER = ("model.dropout", "model.dtype")
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Candidate:
 
 
 def disagreements(run: Run, candidate: Candidate) -> list[str]:
-    keys = (key for key in run.settings if key.startswith("model.") and key not in _MAY_DIFFER)
+    keys = (key for key in run.settings if key.startswith("model.") and key not in MAY_DIFFER)
     return [key for key in keys if run.settings[key] != candidate.facts[key]]
 
 
@@ -91,11 +94,12 @@ def adopted(run: Run, candidate: Candidate, memo: dict[Any, Any]) -> Parent:
         copy=Workdir.copy_of(unit),
         member=member,
         code=candidate.code,
+        checkpoint=older.checkpoint if older else "",
         **memo[unit, run.program],
     )
 
 
-def _summary(candidate: Candidate) -> tuple[dict[str, tuple[int, ...]], list[int]]:
+def _summary(candidate: Candidate) -> tuple[Shapes, list[int]]:
     saved = candidate.unit.final_weights()
     if not saved:
         raise UsageError(
@@ -105,9 +109,7 @@ def _summary(candidate: Candidate) -> tuple[dict[str, tuple[int, ...]], list[int
     return {name: array.shape[1:] for name, array in saved.arrays.items()}, saved.diverged_at
 
 
-def _inheritance(
-    run: Run, candidate: Candidate, shapes: dict[str, tuple[int, ...]]
-) -> dict[str, Any]:
+def _inheritance(run: Run, candidate: Candidate, shapes: Shapes) -> dict[str, Any]:
     if keys := disagreements(run, candidate):
         settings = " and ".join(f"{key} to {candidate.facts[key]!r}" for key in keys)
         raise UsageError(f"{candidate} is another model. Set {settings}, as it has.")
@@ -135,18 +137,30 @@ def _inheritance(
     model = dataclasses.replace(
         recipe, pretrain_tokens=pretraining.tokens, pretrain_grid=grid
     ).model
-    needed = by_name(jax.eval_shape(lambda: model.init(make_key(0))))
-    for name in sorted(needed.keys() & shapes.keys()):
-        if needed[name].shape != shapes[name]:
-            raise UsageError(
-                f"{candidate} has {_short(name)} of shape {shapes[name]}, and "
-                f"{run.settings['encoding']} needs {needed[name].shape} here. Keep the option or "
-                "the training length that decides it, or use another encoding."
-            )
     return {
         "tokens": pretraining.tokens,
         "grid": grid,
         "other_data": run.data != candidate.facts["task.data"],
+        **new_and_dropped(run, model, shapes, str(candidate)),
+    }
+
+
+def weight_shapes(model: Model) -> Shapes:
+    weights = by_name(jax.eval_shape(lambda: model.init(make_key(0))))
+    return {name: array.shape for name, array in weights.items()}
+
+
+def new_and_dropped(run: Run, model: Model, shapes: Shapes, parent: str) -> dict[str, Any]:
+    """The weights that only the run's `model` has, and those that only its parent has."""
+    needed = weight_shapes(model)
+    for name in sorted(needed.keys() & shapes.keys()):
+        if needed[name] != shapes[name]:
+            raise UsageError(
+                f"{parent} has {_short(name)} of shape {shapes[name]}, and "
+                f"{run.settings['encoding']} needs {needed[name]} here. Keep the option or "
+                "the training length that decides it, or use another encoding."
+            )
+    return {
         "new": _names(needed.keys() - shapes.keys(), needed),
         "dropped": _names(shapes.keys() - needed.keys(), shapes),
     }
@@ -178,6 +192,8 @@ def inheritance_notes(runs: list[Run]) -> list[str]:
         if parent := run.parent:
             lists = [("New", parent.new), ("Dropped", parent.dropped)]
             changes = "".join(f" {what}: {', '.join(names)}." for what, names in lists if names)
+            if parent.is_checkpoint and parent.checkpoint != run.identity["encoding"]:
+                changes = f" That has the encoding {parent.checkpoint}.{changes}"
             notes.append(f"{run.settings['encoding']} starts from {parent.kin}.{changes}")
             if parent.other_data:
                 notes.append(

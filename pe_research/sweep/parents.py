@@ -30,7 +30,7 @@ def with_parents(runs: list[Run], own: Workdir | None) -> list[Run]:
     for run in runs:
         if run.settings["train.start_where"] and run.settings["train.start_from"] is None:
             raise UsageError("train.start_where needs train.start_from, the workdir to look in.")
-    if all(run.settings["train.start_from"] is None for run in runs):
+    if all(run.parent or run.settings["train.start_from"] is None for run in runs):
         return runs
     planned = {
         _request(run, unit.plan["canonical"], unit.plan["data"]): run
@@ -42,7 +42,7 @@ def with_parents(runs: list[Run], own: Workdir | None) -> list[Run]:
     faults: dict[Unit, str] = {}
 
     def with_parent(run: Run) -> Run:
-        if (location := run.settings["train.start_from"]) is None:
+        if run.parent or (location := run.settings["train.start_from"]) is None:
             return run
         earlier = planned.get(_request(run, {key: run.identity[key] for key in _SPECS}, run.data))
         before = earlier.parent if earlier else None
@@ -74,7 +74,10 @@ def _candidates(location: str) -> list[Candidate]:
     try:
         units = Workdir.open(location).units()
     except UsageError as error:
-        raise UsageError(f"train.start_from must be an earlier sweep's workdir. {error}") from None
+        raise UsageError(
+            f"train.start_from must be an earlier sweep's workdir, or 'hf:' and a checkpoint's "
+            f"name or folder. {error}"
+        ) from None
     found = [Candidate(unit, i) for unit in units for i in unit.runs if i not in unit.repeats]
     if not found:
         raise UsageError(f"train.start_from is {location}, which has no runs. Train them first.")

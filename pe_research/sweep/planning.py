@@ -186,7 +186,7 @@ def _keep_parents(wanted: dict[str, Run], units: list[Unit], workdir: Workdir) -
             unit.write_plan(unit.plan | {"runs": records})
     copied = workdir.parent_copies()
     for run in tuned.values():
-        if run.parent and run.parent.copy not in copied:
+        if run.parent and not run.parent.is_checkpoint and run.parent.copy not in copied:
             copied.add(run.parent.copy)
             if contents := Folder.at(run.settings["train.start_from"]).read(run.parent.file):
                 workdir.folder.update(run.parent.copy, contents)

@@ -20,7 +20,9 @@ def vet(sweep: Sweep, workdir: Workdir) -> None:
         require_valid_examples(recipe, sweep.evaluation)
         by_task = recipe.task.fingerprint or compose(recipe.encoding).needs_tags
         case = recipe.encoding, recipe.model_settings, recipe.train, by_task and recipe.task
-        if program not in planned and case not in tried:
+        parent = programs[program].parent
+        is_given = parent and parent.checkpoint == recipe.encoding.spec  # So not the user's to fix.
+        if program not in planned and case not in tried and not is_given:
             tried.add(case)
             key = ["has effect", source_digest(recipe), program, vars(sweep.evaluation)]
             remembered(key, functools.partial(require_effect, recipe, sweep.evaluation))

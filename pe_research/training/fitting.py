@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Example, Params, UsageError, derive, make_key
@@ -16,6 +17,7 @@ from pe_research.core.attention import Sharpness
 from pe_research.core.composition import compose, params_of
 from pe_research.core.extension import Fitted
 from pe_research.models import Weights
+from pe_research.models.answering import answer_of
 from pe_research.models.ensemble import with_shared
 from pe_research.training.data import example_keys, some
 from pe_research.training.evaluation import evaluation_model
@@ -25,6 +27,7 @@ from pe_research.training.transfer import carried_over
 
 _TOKENS_AT_ONCE = 4096
 _LONGEST = 2**24
+_MOST_LOGITS = 2**26  # More than these are computed a few rows at a time.
 
 # A part's length, and for each member its objective before and after and its parameters, as JSON.
 Record = dict[str, Any]
@@ -153,8 +156,18 @@ class _Examples:
         return self.recipe.fitting_batch(self.length, keys, number), keys
 
     def _loss(self, weights: Weights, example: Example, ctx: Context) -> Float[Array, ""]:
-        logits = self.model.logits(weights, example, ctx, self.recipe.answer_slots(self.length))
-        return self.model.loss_and_counts(logits, example)[0]
+        model, slots = self.model, self.recipe.answer_slots(self.length)
+        if slots * model.output_vocab <= _MOST_LOGITS:
+            return model.loss_and_counts(model.logits(weights, example, ctx, slots), example)[0]
+        logits = model.logits_by_slot(weights, example, ctx, slots)
+        targets, trained, _ = answer_of(example, slots)
+
+        @jax.checkpoint
+        def loss(at: Int[Array, ""]) -> Array:
+            return optax.softmax_cross_entropy_with_integer_labels(logits(at), targets[at])
+
+        rows = max(1, HEAD_BLOCK // model.output_vocab)
+        return jax.lax.map(loss, jnp.arange(slots), batch_size=rows).mean(where=trained)
 
     def _inputs(self, weights: Weights, example: Example, ctx: Context) -> Float[Array, "L T D"]:
         calls = self.model.record(weights, example, ctx)["attention"]

@@ -31,7 +31,11 @@ def carried_over(trained: Weights, recipe: Recipe, seeds: Sequence[int]) -> Weig
     init = jax.jit(
         lambda seed: recipe.encoding.init_all(make_key(seed, "added"), recipe.model.dims)
     )
-    fresh = jax.tree.map(lambda *arrays: np.stack(arrays), *map(init, seeds))
+    return with_encoding(trained, jax.tree.map(lambda *arrays: np.stack(arrays), *map(init, seeds)))
+
+
+def with_encoding(trained: Weights, fresh: Weights) -> Weights:
+    """`trained` with another encoding's parameters, of which only the new come from `fresh`."""
     old = trained["encoding"]
     encoding = {
         layer: {name: old[layer].get(name, new) for name, new in params.items()}

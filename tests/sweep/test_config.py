@@ -5,7 +5,8 @@ import json
 import ml_collections
 import numpy as np
 import pytest
-from corpora import prose
+from checkpoints import NEOX, write_checkpoint
+from corpora import BPE, prose, saved
 from pictures import classes, write
 from tiny import CATALOGUES, TINY
 
@@ -254,6 +255,12 @@ def test_a_shipped_config_resolves_to_a_config_of_the_same_runs(name, tmp_path):
         (tmp_path / "corpus.txt").write_text(prose(8000))
         changes["task"] = f"text(path={str(tmp_path / 'corpus.txt')!r})"
         changes |= {"eval.lengths": [1024], "eval.tokens": 1024}
+    if name == "pretrained_extensions":
+        tiny = write_checkpoint(tmp_path / "model", NEOX | {"vocab_size": 262})
+        saved(tiny, BPE)
+        (tmp_path / "corpus.txt").write_text(prose(8000))
+        changes = {"task": f"text(path={str(tmp_path / 'corpus.txt')!r})"}
+        changes |= {"train.start_from": f"hf:{tiny}", "eval.lengths": [64], "eval.tokens": 64}
     sweep = expand(name, changes)
     assert expand(json.loads(json.dumps(sweep.config))).runs == sweep.runs
     assert sweep.config["eval"]["random_positions"] is True
