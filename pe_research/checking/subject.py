@@ -210,7 +210,8 @@ class Subject:
         model = dataclasses.replace(self.model, query_block=256)
 
         def logits(weights: Weights, example: Example) -> Float[Array, "1 classes"]:
-            return model.logits(weights, example, self.context(example), 1)
+            ctx = self.context(example).replace(remat=False)  # checkify fails on a remat.
+            return model.logits(weights, example, ctx, 1)
 
         return _index_checked(logits)(self.weights, self.long_example)
 

@@ -101,7 +101,7 @@ def _attend_in_blocks(
     return jax.tree.map(
         lambda a: jnp.concatenate([jax.lax.collapse(a[:-1], 0, 2), a[-1, overlap:]]),
         # A gradient would otherwise keep every block's attention weights: rematerialize them.
-        jax.lax.map(jax.checkpoint(one_block), starts),
+        jax.lax.map(jax.checkpoint(one_block) if ctx.remat else one_block, starts),
     )
 
 

@@ -97,6 +97,7 @@ class Context:
     example_key: PRNGKeyArray
     train: bool = False
     random_positions: bool = True  # False asks position schemes to draw nothing.
+    remat: bool = True  # Whether a gradient recomputes each block of queries, to save memory.
     step: ArrayLike = 0
     layer: int | None = None  # None at the input.
     grid: tuple[int, ...] | None = None  # For images: the rows and the columns of patches.

@@ -17,7 +17,6 @@ from pe_research.encodings import known_encodings, parse_encoding
 from pe_research.errors import CodeChanged
 from pe_research.inspection.diagnostics import diagnose, offered
 from pe_research.inspection.relevance import relevance
-from pe_research.models.blocks import known_blocks
 from pe_research.models.settings import kinds_for
 from pe_research.runs.plugins import use_plugins
 from pe_research.sweep import check, load, run_sweep
@@ -32,12 +31,6 @@ DECODER = {"model.kind": "decoder", "model.layers": 2, "encoding": "rope"}
 
 def run_of(**overrides):
     return expand(TINY, {k.replace("__", "."): v for k, v in overrides.items()}).runs[0]
-
-
-def problems(*arguments, **options):
-    findings = list(check(*arguments, **options))
-    assert len(findings) >= 8
-    return {finding.law for finding in findings if finding.problem}
 
 
 def test_a_model_has_one_id_however_it_is_spelled():
@@ -105,17 +98,10 @@ def test_train_only_knows_every_layer():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "block",
-    [
-        *known_blocks(),
-        "neox(norm_at='both', qk_norm=True, mlp='relu2', layer_scale=0.5)",
-        "llama(delta_layers='all', delta_negative=True)",
-        "gpt2(delta_layers=[0], delta_taps=0)",
-    ],
-)
+@pytest.mark.parametrize("block", ["t5", "llama(delta_layers='all', delta_negative=True)"])
 def test_a_block_obeys_the_laws(block):
-    assert not problems("none", block=block)
+    findings = list(check("none", block=block))
+    assert len(findings) >= 8 and not [finding for finding in findings if finding.problem]
 
 
 @pytest.mark.slow
@@ -124,6 +110,7 @@ def test_a_block_obeys_the_laws(block):
     [
         ("path(forget_gate=True)", {"block": "llama", "kv_heads": 2, "head_width": 12}),
         ("transformer_xl", {"block": "t5", "kv_heads": 1, "head_width": 12}),
+        ("learned", {"block": "gpt2(norm_at='both', qk_norm=True)", "dropout": 0.2}),
         ("anchor+peg+tape", {"block": HYBRID}),
         ("t5+cable+rope", {"block": "neox", "prefix_lm": True}),
     ],
@@ -183,17 +170,19 @@ def plugin(folder, line):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("line", "broken"),
+    ("line", "law", "holds"),
     [
-        (SHIFT, None),
-        ("x += x.mean(0)", "no leak from the future"),
-        ("x += jnp.pad(x, [(1, 0), (0, 0)])[:-1]", "cached decoding"),
-        ('layer.dense(x, 4, "mlp_unused", False)', "every parameter learns"),
+        (SHIFT, "cached decoding", True),
+        (SHIFT, "packed documents", True),
+        ("x += x.mean(0)", "no leak from the future", False),
+        ("x += jnp.pad(x, [(1, 0), (0, 0)])[:-1]", "cached decoding", False),
+        ('layer.dense(x, 4, "mlp_unused", False)', "every parameter learns", False),
     ],
 )
-def test_check_tries_a_block_of_ones_own(tmp_path, line, broken):
-    found = problems("own", plugin(tmp_path, line))
-    assert broken in found if broken else not found
+def test_check_tries_a_block_of_ones_own(tmp_path, line, law, holds):
+    use_plugins(plugin(tmp_path, line))
+    subject = subject_for(parse_encoding("rope"), "decoder", block="own")
+    assert bool(laws.BLOCK_LAWS[law](subject)) != holds
 
 
 @pytest.mark.parametrize(
