@@ -5,14 +5,15 @@ Short strings are so few that training meets them all, and a score on them shows
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
+from pe_research.core import Example
 from pe_research.tasks import Task
-from pe_research.training.data import batch_at, by_length, contents, lengths_between
+from pe_research.training.data import batch_at, by_length, contents, is_mixed, lengths_between
 from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.feeds import cached_by_task
 from pe_research.training.recipe import InputSize, Recipe
@@ -113,20 +114,28 @@ def _replay(
     for first in range(0, steps, at_once):
         stop = min(first + at_once, steps)
         searches = {size: search for size, search in searches.items() if search.unseen}
-        useful = [step for step in range(first, stop) if tokens[step] in searches]
-        if not (useful or (searches and train.mixed_lengths)):
+        if not any(train.mixed_lengths or size in tokens[first:stop] for size in searches):
             continue
         chunk = jax.device_get(feed.make(np.array([seed], np.int32), first, stop))
-        if not train.mixed_lengths:
-            for step in useful:
-                new = searches[tokens[step]].add(contents(batch_at(chunk, step - first)))
-                found |= dict.fromkeys(new, step)
-            continue
-        # As one batch, since a single step has few examples of each length.
-        joined = jax.tree.map(lambda a, n=stop - first: np.concatenate(a[:n, 0]), chunk)
-        for numbers, batch in by_length(joined):
-            if search := searches.get(int(batch.length)):
-                examples = contents(batch)
-                for new_example in search.add(examples):
-                    found[new_example] = first + numbers[examples.index(new_example)] // count
+        for size, slots, batch in _by_size(chunk, tokens[first:stop], searches):
+            examples = contents(batch)
+            for new in searches[size].add(examples):
+                found[new] = first + slots[examples.index(new)]
     return found
+
+
+def _by_size(
+    chunk: Example, tokens: Int[np.ndarray, "S"], wanted: Container[int]
+) -> Iterator[tuple[int, Int[np.ndarray, "b"], Example]]:
+    """Batches of one wanted size in tokens, with each example's step in the chunk."""
+    count = chunk.tokens.shape[2]
+    if not is_mixed(chunk):
+        for slot, size in enumerate(tokens):
+            if size in wanted:
+                yield size, np.full(count, slot), batch_at(chunk, slot)
+        return
+    # Taken together, since a single step has few examples of each length.
+    joined = jax.tree.map(lambda a: np.concatenate(a[: len(tokens), 0]), chunk)
+    for numbers, batch in by_length(joined):
+        if (size := int(batch.length)) in wanted:
+            yield size, numbers // count, batch

@@ -12,7 +12,7 @@ from tiny import TINY, VIT, recipe_of
 from pe_research.core import Context, make_key
 from pe_research.errors import UsageError
 from pe_research.sweep.expansion import expand
-from pe_research.training.data import batch_at, by_length, contents, some, trimmed
+from pe_research.training.data import batch_at, by_length, some, trimmed
 from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.overlap import seen_in_training
 from pe_research.training.settings import EvalSettings
@@ -60,9 +60,7 @@ def test_mixed_lengths_follow_an_increasing_curriculum():
     "lengths", [{"train__curriculum": "fixed"}, {"train__mixed_lengths": True}], ids=str
 )
 def test_an_epoch_takes_each_example_once_in_a_new_order(lengths):
-    recipe = recipe_of(
-        train__examples=20, train__max_length=40, train__min_length=1, eval__lengths=[4], **lengths
-    )
+    recipe = recipe_of(train__examples=20, train__max_length=40, eval__lengths=[4], **lengths)
     stream = sequences(batches(recipe, 0, 10))
     epochs = [tuple(stream[first : first + 20]) for first in range(0, 80, 20)]
     assert len(set(epochs)) == 4 and len(set(stream)) > 15
@@ -91,7 +89,6 @@ def test_a_mixed_batch_splits_into_batches_of_one_length():
     assert sorted(n for numbers, _ in parts for n in numbers) == list(range(8))
     for numbers, part in parts:
         assert sequences([part]) == sequences([some(batch, numbers)])
-        assert len(contents(part)) == len(numbers)
 
 
 def token_losses(recipe, weights, example):

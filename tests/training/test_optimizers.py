@@ -13,7 +13,9 @@ from pe_research.core import make_key
 from pe_research.errors import UsageError
 from pe_research.identity import probe
 from pe_research.sweep.expansion import expand
+from pe_research.training.devices import DeviceBudget
 from pe_research.training.optimizer import optimizer, schedule
+from pe_research.training.population import Population
 from pe_research.training.settings import EvalSettings, TrainSettings
 from pe_research.training.step_options import StepOptions
 from pe_research.training.update_rules import RULES
@@ -143,6 +145,21 @@ def test_muon_takes_the_blocks_matrices_and_adamw_the_rest(options):
     for name, change in found.items():
         expected = by_muon if name in hidden else by_adamw
         np.testing.assert_allclose(change, expected[name], atol=2e-6, err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["muon", "lamb"])
+def test_in_a_population_a_first_step_is_in_proportion_to_each_rate(name):
+    recipe = recipe_of(encoding="rope", train__optimizer=name, train__only=["mlp"])
+    population = Population(
+        recipe, members_of([0, 0], [0.01, 0.03], DECAY), (6,), DeviceBudget(1e9)
+    )
+    before = population.initial_state()
+    after, _ = population.train(before, 0, 1)
+    changes = by_name(jax.tree.map(np.subtract, after.weights, before.weights))
+    for weight, (slow, fast) in changes.items():
+        assert slow.any() == ("mlp" in weight)
+        np.testing.assert_allclose(fast, 3 * slow, atol=1e-6)
 
 
 def test_an_optimizers_spelling_changes_no_id():
