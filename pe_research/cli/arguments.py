@@ -107,11 +107,26 @@ def _parser() -> argparse.ArgumentParser:
     )
     upload = command("upload", "Send to Weights & Biases whatever it lacks of a workdir.")
     inspect = command("inspect", "Draw what goes on inside one trained run.")
-    for each in (sweep, evaluate, status, report, upload, inspect):
+    export = command("export", "Write one trained run as safetensors and a config.")
+    for each in (sweep, evaluate, status, report, upload, inspect, export):
         each.add_argument("--workdir", required=True, metavar="DIR", help="a folder or gs:// path")
-    inspect.add_argument("--run", required=True, metavar="ID", help="a run_id from runs.csv")
+    for each in (inspect, export):
+        each.add_argument("--run", required=True, metavar="ID", help="a run_id from runs.csv")
+        each.add_argument(
+            "--extend",
+            action="extend",
+            type=_values,
+            default=[],
+            metavar="SPEC",
+            help="an extension to add, such as 'yarn(factor=4)'",
+        )
+    export.add_argument("--to", required=True, metavar="FOLDER", help="a new or empty folder")
+    export.add_argument(
+        "--native",
+        action="store_true",
+        help="write our own format even if the transformers library has the model",
+    )
     for flag, metavar, what in [
-        ("--extend", "SPEC", "an extension to add, such as 'yarn(factor=4)'"),
         ("--length", "N", "where to look (default: the training length)"),
         ("--resolution", "N|HxW", "likewise, for a vit or a field"),
         ("--only", "NAME,NAME", "some of the diagnostics (default: all)"),

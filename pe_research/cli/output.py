@@ -86,10 +86,25 @@ def _status(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _inspect(arguments: argparse.Namespace) -> int:
-    for flag in ("extend", "length", "resolution"):
+def _require_single(arguments: argparse.Namespace, *flags: str) -> None:
+    for flag in flags:
         if len(vars(arguments)[flag]) > 1:
-            raise UsageError(f"`inspect` takes one value for --{flag}. Run it once for each.")
+            command = arguments.command
+            raise UsageError(f"`{command}` takes one value for --{flag}. Run it once for each.")
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    _require_single(arguments, "extend")
+    found = sweep.export(
+        arguments.workdir, arguments.run, arguments.to, *arguments.extend, native=arguments.native
+    )
+    print(f"Wrote {found.folder} in the {found.format} format, since {found.reason}")
+    print(*found.notes, sep="\n")
+    return 0
+
+
+def _inspect(arguments: argparse.Namespace) -> int:
+    _require_single(arguments, "extend", "length", "resolution")
     found = sweep.inspect(
         arguments.workdir,
         arguments.run,
@@ -170,6 +185,7 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "status": _status,
     "report": _report,
     "inspect": _inspect,
+    "export": _export,
     "upload": _upload,
     "list": _list,
     "check": _check,

@@ -8,10 +8,11 @@ import jax
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.identity import changes
+from pe_research.inspection.exported import load_exported
 from pe_research.inspection.trained import TrainedModel
 from pe_research.models import Weights
 from pe_research.runs.extensions import canonical, extended
-from pe_research.runs.plugins import use_plugins
+from pe_research.runs.plugins import Plugins, use_plugins
 from pe_research.training.fitting import extended_weights
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
@@ -20,19 +21,29 @@ from pe_research.workdir.store import Unit, Workdir
 _MOST_LISTED = 20
 
 
-def load(workdir: str | Path, run_id: str, extension: str = "") -> TrainedModel:
+def load(
+    workdir: str | Path, run_id: str = "", extension: str = "", *, plugins: Plugins = ()
+) -> TrainedModel:
     """A run's final model, to apply or to sample from. The workdir is only read.
 
     Args:
-        workdir: A sweep's folder or `gs://` path. The plug-ins that it keeps are imported.
+        workdir: A sweep's folder or `gs://` path. The plug-ins that it keeps are imported. With
+            no `run_id`, a folder that `export` wrote in the native format.
         run_id: As in runs.csv.
         extension: A spec to add to the encoding, such as `yarn(factor=4)`. One that needs a fit
             gets that of the run's scores, or else is fitted now.
+        plugins: For an exported folder, the plug-ins to import. None is imported unasked.
 
     Raises:
         UsageError: If there is no such run, if it is unfinished or diverged, if its code has
             changed, or if the extension does not fit it.
     """
+    if run_id and plugins:
+        raise UsageError("A workdir keeps its own plug-ins. Remove `plugins`.")
+    if extension and not run_id:
+        raise UsageError("An extension needs a run id. For an export, give it to `export`.")
+    if not run_id:
+        return load_exported(workdir, plugins)
     return load_with_tests(workdir, run_id, extension)[0]
 
 
@@ -40,7 +51,7 @@ def load_with_tests(
     workdir: str | Path, run_id: str, extension: str
 ) -> tuple[TrainedModel, EvalSettings]:
     """`load`, and how the run was last asked to be scored."""
-    unit = _unit_with(Workdir.open(workdir), run_id)
+    unit = unit_with(Workdir.open(workdir), run_id)
     run, request = unit.runs[run_id], unit.request
     use_plugins((), unit.workdir.read_plugins(unit.plugins()))
     remedy = "Go back to that code, or run their sweep with --keep-changed or --retrain-changed."
@@ -72,7 +83,7 @@ def load_with_tests(
     return TrainedModel(own, dict(run.settings), recipe, settings.random_positions), settings
 
 
-def _unit_with(workdir: Workdir, run_id: str) -> Unit:
+def unit_with(workdir: Workdir, run_id: str) -> Unit:
     units = workdir.units()
     for unit in units:
         if run_id in unit.runs:

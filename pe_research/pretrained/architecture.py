@@ -69,7 +69,8 @@ def read_architecture(config: dict[str, Any]) -> Architecture:
 
 
 def _family(config: dict[str, Any]) -> Family:
-    model_type = config.get("model_type")
+    if not (model_type := config.get("model_type")):
+        raise UsageError("it has no model_type, so it is not in the transformers library's format.")
     if not (family := FAMILIES.get(str(model_type))):
         raise UsageError(
             f"its model_type {model_type!r} is not supported. Those that are supported are: "

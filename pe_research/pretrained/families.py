@@ -211,5 +211,6 @@ _GPT2 = Family(
     inputs_first=True,
 )
 
-# A model is written as the first of these that can hold it.
+# A model is written as the first of these that can hold it. So none is written as qwen2, for
+# which the library would put Qwen's tokenizer in place of the folder's.
 FAMILIES = {f.model_type: f for f in (_LLAMA, _MISTRAL, _QWEN2, _QWEN3, _PHI3, _NEOX, _GPT2)}

@@ -67,8 +67,12 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
 
 def write_tensors(path: Path, arrays: dict[str, Any]) -> None:
     tensors = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    # Old versions of the transformers library refuse a file that names no format.
-    path.write_bytes(library("safetensors.numpy").save(tensors, {"format": "pt"}))
+    try:
+        # Old versions of the transformers library refuse a file that names no format.
+        library("safetensors.numpy").save_file(tensors, path, {"format": "pt"})
+    except library("safetensors").SafetensorError as error:
+        raise OSError(f"Cannot write {path.name} ({error})") from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # It was made for its owner's eyes only.
 
 
 @dataclasses.dataclass(frozen=True)

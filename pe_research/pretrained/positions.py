@@ -1,28 +1,33 @@
 """The transformers library's rope settings as our encodings, wherever the logits are equal."""
 
+import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-from pe_research.core import Count, Positive, UsageError
+from pe_research.core import Count, Dims, Encoding, Positive, UsageError
 from pe_research.core.composition import Composed, compose
 from pe_research.core.options import Fraction, convert
+from pe_research.encodings.extension.abf import Abf
 from pe_research.encodings.extension.dynamic_ntk import DynamicNtk
 from pe_research.encodings.extension.linear import Linear
 from pe_research.encodings.extension.llama3 import Llama3
+from pe_research.encodings.extension.ntk import Ntk
 from pe_research.encodings.extension.yarn import Yarn
+from pe_research.encodings.positions.cream import Cream
+from pe_research.encodings.positions.pose import Pose
 from pe_research.encodings.sequence.learned import Learned
 from pe_research.encodings.sequence.rope import Rope
 from pe_research.pretrained.families import Family
 
 # For each rope type: our extension, and the options that both sides call the same.
-SCALINGS: dict[str, tuple[Any, tuple[str, ...]]] = {
+_SCALINGS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "linear": (Linear, ("factor",)),
     "dynamic": (DynamicNtk, ("factor",)),
     "yarn": (Yarn, ("factor", "beta_fast", "beta_slow")),
     "llama3": (Llama3, ("factor", "low_freq_factor", "high_freq_factor")),
 }
-ORIGINAL = "original_max_position_embeddings"
-STATE_ORIGINAL = ("yarn", "llama3")  # For the others, max_position_embeddings is the L.
+_ORIGINAL = "original_max_position_embeddings"
+_STATE_ORIGINAL = ("yarn", "llama3")  # For the others, max_position_embeddings is the L.
 
 
 def read_encoding(
@@ -42,13 +47,13 @@ def read_encoding(
             f"supported are: {', '.join(family.rope_types)}."
         )
     rope = _rope(family, config, left, head_width)
-    stated = left.pop(ORIGINAL, length)  # The library too ignores it for the other types.
+    stated = left.pop(_ORIGINAL, length)  # The library too ignores it for the other types.
     original = length
-    if kind in STATE_ORIGINAL:
-        original = convert(config.get(ORIGINAL, stated), Count, ORIGINAL)
+    if kind in _STATE_ORIGINAL:
+        original = convert(config.get(_ORIGINAL, stated), Count, _ORIGINAL)
     parts = [rope]
     if kind != "default":
-        extension, names = SCALINGS[kind]
+        extension, names = _SCALINGS[kind]
         if missing := [n for n in names if n not in left and not n.startswith("beta")]:
             raise UsageError(f"its rope type {kind!r} lacks {missing[0]}.")
         parts.append(extension(**{name: left.pop(name) for name in names if name in left}))
@@ -87,3 +92,56 @@ def _require_same_yarn(
     # Outside these bounds the library's ramp can run backwards, and ours does not.
     if not yarn.beta_slow <= length / (2 * math.pi) < yarn.beta_fast * rope.base**2:
         raise UsageError(f"yarn has no ramp at a length of {length} and a base of {rope.base:g}.")
+
+
+class Positions(NamedTuple):
+    """An encoding in the library's terms."""
+
+    length: int  # Its max_position_embeddings.
+    rope: Rope | None = None  # None stands for a learned table.
+    kind: str = "default"
+    scaling: dict[str, Any] | None = None
+
+    def config(self, family: Family, head_width: int) -> dict[str, Any]:
+        """In the older form, which every version of the library reads."""
+        if not self.rope:
+            return {}
+        config = {family.base_key: self.rope.base, "rope_scaling": self.scaling}
+        if family.share_key:
+            width = self.rope.rotary_width or head_width
+            share = width / head_width
+            is_short = int(head_width * share) < width  # The library rounds down.
+            config[family.share_key[0]] = math.nextafter(share, 1) if is_short else share
+        return config
+
+
+def positions_of(encoding: Encoding, dims: Dims) -> Positions:
+    """Raises `UsageError` with a clause that says what the library lacks."""
+    # These two move positions only in training.
+    parts = [part for part in compose(encoding).parts if type(part) not in (Pose, Cream)]
+    lacking = UsageError(f"no architecture that we write has the encoding {encoding.spec}.")
+    if not parts or parts[2:] or any(part.layers for part in parts):
+        raise lacking
+    first, last = parts[0], parts[-1]
+    if type(first) is Learned and first is last and first.beyond == "untrained":
+        return Positions(first.max_position)
+    if type(first) is not Rope:
+        raise lacking
+    trained = max(dims.train_tokens, dims.pretrain_tokens or 0) - dims.causal
+    if first is last:
+        return Positions(trained, first)
+    if type(last) is Abf:
+        return Positions(trained, dataclasses.replace(first, base=last.base))
+    if type(last) is Ntk:
+        width = last.rotary_width(dims)
+        base = first.base * last.factor ** (width / (width - 2))
+        return Positions(trained, dataclasses.replace(first, base=base))
+    for kind, (extension, names) in _SCALINGS.items():
+        if type(last) is extension:
+            scaling: dict[str, Any] = {"rope_type": kind, **{n: getattr(last, n) for n in names}}
+            length = dims.original_length if kind == "dynamic" else trained
+            if kind in _STATE_ORIGINAL:
+                scaling[_ORIGINAL] = dims.original_length
+                length = round(scaling["factor"] * dims.original_length)
+            return Positions(length, first, kind, scaling)
+    raise lacking

@@ -46,7 +46,7 @@ class Link(NamedTuple):
 
 def links(architecture: Architecture) -> Iterator[Link]:
     family, model = architecture.family, architecture.model
-    tables = {
+    tables: dict[str, dict[Place, Shape]] = {
         "embedding": {("embedding",): (architecture.vocab, model.width)},
         "positions": {POSITIONS: (architecture.length, model.width)},
     }
@@ -66,7 +66,7 @@ def links(architecture: Architecture) -> Iterator[Link]:
 
 def _module(architecture: Architecture, name: str, block: Place, ours: list[str]) -> Iterator[Link]:
     family, model, design = architecture.family, architecture.model, architecture.model.design
-    width, head, hidden = model.width, model.dims.head_width, round(model.width * model.mlp_ratio)
+    width, head, hidden = model.width, model.dims.head_width, model.hidden
     queries, keys = model.heads * head, (model.kv_heads or model.heads) * head
     dense = {
         "query": (width, queries, design.qkv_bias),

@@ -6,16 +6,19 @@ from pe_research.mirror import upload
 from pe_research.runs.catalogue import catalogue
 from pe_research.sweep.commands import check, run_sweep
 from pe_research.sweep.evaluating import evaluate
+from pe_research.sweep.exporting import Export, export
 from pe_research.sweep.forecast import Plan, plan
 from pe_research.sweep.reporting import Results, report, status
 
 __all__ = [
+    "Export",
     "Inspection",
     "Plan",
     "Results",
     "catalogue",
     "check",
     "evaluate",
+    "export",
     "inspect",
     "load",
     "plan",

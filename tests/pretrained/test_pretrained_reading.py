@@ -54,6 +54,7 @@ def test_the_settings_come_from_the_config_alone(tmp_path):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
+        ({}, "no model_type"),
         (LLAMA | {"model_type": "gemma"}, "model_type 'gemma'"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         (LLAMA | {"auto_map": {"AutoModel": "own.Model"}}, "remote code"),

@@ -13,6 +13,7 @@ from jaxtyping import Int
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.pretrained import Checkpoint, open_checkpoint
+from pe_research.pretrained.tokenizer import BYTE_OF
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.text.characters import Characters
 from pe_research.tasks.text.sentences import ENDS_SENTENCE, token_tails
@@ -22,11 +23,6 @@ CHECKPOINT = "hf:"  # Before the name or the folder of a pretrained model.
 _FILE = "tokenizer.json"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ONE_BYTE = re.compile("<0x[0-9A-F]{2}>")
-# Byte-level BPE spells printable bytes as themselves, and the others from U+0100 on.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + n): byte for n, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
 
 
 class Bytes:
@@ -137,7 +133,7 @@ Vocabulary = Bytes | Characters | Tokenizer
 
 
 def _byte_level(token: str) -> bytes:
-    return bytes(_BYTE_OF.get(character, 0) for character in token)
+    return bytes(BYTE_OF.get(character, 0) for character in token)
 
 
 def _sentencepiece(token: str) -> bytes:
