@@ -34,6 +34,7 @@ ENCODINGS = [
     "shortformer",
     "sincos_2d",
     "sinusoidal",
+    "ssmax+sincos_2d",
     "swin",
 ]
 

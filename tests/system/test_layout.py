@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from pe_research.encodings import known_encodings
+from pe_research.models.blocks import known_blocks
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
@@ -61,6 +62,7 @@ def test_a_folder_imports_only_from_those_above_it(layer):
 def test_no_encoding_is_named(layer):
     constants = {node.value for node in nodes(layer) if isinstance(node, ast.Constant)}
     common_words = {"none", "linear"}  # The second also names a schedule.
+    common_words |= known_blocks().keys() if layer == "models" else set()
     assert not constants & (known_encodings().keys() - common_words)
 
 
