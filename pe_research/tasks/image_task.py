@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from pe_research.tasks.task import Stream, Task
 
 Growth = Literal["resize", "canvas"]
 Picture = Shaped[np.ndarray, "height width channels"]
-Originals = tuple[Callable[[int], Picture], Int[np.ndarray, "B labels"]]
+Originals = tuple[Callable[[list[int]], Iterable[Picture]], Int[np.ndarray, "B labels"]]
 
 
 class View(NamedTuple):
@@ -92,8 +92,10 @@ class ImageTask(Task):
         return Labelled(np.stack([resized(image, view.shown) for image in images]), labels)
 
     def originals(self, seed: int, first: int, count: int, view: View) -> Originals:
-        """A training batch to crop from: a function that gives each image at its own size, and
-        the labels."""
+        """A training batch to crop from: a function from slots to their images, and the labels.
+
+        The images have their own sizes, and may be too large to hold all at once.
+        """
         images, labels = self.batch("train", seed, first, count, view)
         return images.__getitem__, labels
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from pe_research.core import UsageError, derive
 from pe_research.core.resolution import Shape, shape_of
 from pe_research.kinds import AUGMENTATIONS
-from pe_research.tasks.image_task import ImageTask, Labelled, View, generator, resized
+from pe_research.tasks.image_task import ImageTask, Labelled, Picture, View, generator, resized
 from pe_research.tasks.vision.data.index import in_blocks
 from pe_research.training.settings import TrainSettings
 
@@ -60,15 +60,14 @@ def training_images(
     places = numbers - numbers[0]
     wanted = seed, int(numbers[0]), int(places[-1]) + 1, view
     if train.min_crop_area is not None:
-        image_at, labels = task.originals(*wanted)
+        images_at, labels = task.originals(*wanted)
     else:
         images, labels = task.batch("train", *wanted)
         if not (train.three_augment or train.color_jitter):
             return Labelled(images[places], labels[places])
-        image_at = images.__getitem__
+        images_at = images.__getitem__
 
-    def augmented(slot: int) -> np.ndarray:
-        image, number = image_at(places[slot]), first + slot
+    def augmented(image: Picture, number: int) -> Picture:
         if train.min_crop_area is not None:
             limits = train.min_crop_area, train.max_crop_aspect
             box = crop_box(generator("crop", seed, number), image.shape[:2], *limits)
@@ -77,8 +76,15 @@ def training_images(
             image = recoloured(generator("colour", seed, number), image, train)
         return image
 
-    blocks = in_blocks(lambda slots: np.stack([augmented(slot) for slot in slots]), range(count))
-    return Labelled(np.concatenate(list(blocks)), labels[places])
+    def with_repeats(block: list[int]) -> list[Picture]:
+        return [
+            augmented(image, first + slot)
+            for place, image in zip(block, images_at(block), strict=True)
+            for slot in np.flatnonzero(places == place).tolist()
+        ]
+
+    blocks = in_blocks(with_repeats, range(len(labels)))
+    return Labelled(np.stack([image for block in blocks for image in block]), labels[places])
 
 
 def crop_box(

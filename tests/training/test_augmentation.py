@@ -84,14 +84,14 @@ def test_crops_are_cut_from_the_original(tmp_path):
 
 def test_an_example_depends_only_on_its_seed_and_number(pets, monkeypatch):
     train = TrainSettings(**HOST)
-    whole = training_images(Images(path=pets), train, 0, 0, 300, view())
-    assert len({image.tobytes() for image in whole.images}) == 300
+    whole = training_images(Images(path=pets), train, 0, 0, 400, view())
+    assert len({image.tobytes() for image in whole.images}) == 400
     other = training_images(Images(path=pets), train, 1, 0, 8, view())
     assert not {a.tobytes() for a in other.images} & {a.tobytes() for a in whole.images}
     monkeypatch.setenv("PE_RESEARCH_IMAGE_MEMORY_MB", "0")
-    resumed = training_images(Images(path=pets), train, 0, 124, 8, view())
+    resumed = training_images(Images(path=pets), train, 0, 380, 8, view())
     for part, full in zip(resumed, whole, strict=True):
-        np.testing.assert_array_equal(part, full[124:132])
+        np.testing.assert_array_equal(part, full[380:388])
 
 
 @pytest.mark.parametrize("crop", [{}, {"min_crop_area": 1, "max_crop_aspect": 1}])

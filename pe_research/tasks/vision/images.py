@@ -119,7 +119,7 @@ class Images(ImageTask):
 
     def originals(self, seed: int, first: int, count: int, view: View) -> Originals:
         places, data = in_epochs(self.count("train"), seed, first + np.arange(count)), self._data
-        return lambda slot: data.original(int(places[slot])), data.labels["train"][places, None]
+        return lambda slots: data.originals(places[slots]), data.labels["train"][places, None]
 
     def batch(self, stream: Stream, seed: int, first: int, count: int, view: View) -> Labelled:
         size, numbers = self.count(stream), first + np.arange(count)

@@ -42,7 +42,7 @@ class Dataset:
         # Training has a budget of its own, so that scoring never pushes it out.
         self._free_bytes = dict.fromkeys(("train", "scoring"), _memory_budget())
         self._held: dict[tuple[Stream, Shape], tuple[Batch, int]] = {}  # With how many are read.
-        self._originals: dict[int, Picture] = {}  # By their place in the training stream.
+        self._originals: dict[int, Picture] = {}  # By record number.
         self._center_crop = center_crop
         self._source, self._index = source, index_of(source)
         self._records, self.left_out = split(source, self._index)
@@ -81,14 +81,17 @@ class Dataset:
             self._held[key] = held, filled
         return held[places]
 
-    def original(self, place: int) -> Picture:
-        """The image at a place in the training stream, at its own size."""
-        if (pixels := self._originals.get(place)) is None:
-            (pixels,) = self._decoded([int(self._records["train"][place])])
-            if pixels.nbytes <= self._free_bytes["train"]:
+    def originals(self, places: Int[np.ndarray, "B"]) -> Iterator[Picture]:
+        """The images at these places in the training stream, at their own sizes."""
+        records = self._records["train"][places].tolist()
+        held = [(number, self._originals.get(number)) for number in records]
+        fresh = self._decoded([number for number, pixels in held if pixels is None])
+        for number, found in held:
+            pixels = next(fresh) if found is None else found
+            if found is None and pixels.nbytes <= self._free_bytes["train"]:
                 self._free_bytes["train"] -= pixels.nbytes
-                self._originals[place] = pixels
-        return np.broadcast_to(pixels, (*pixels.shape[:2], self.channels))
+                self._originals[number] = pixels
+            yield np.broadcast_to(pixels, (*pixels.shape[:2], self.channels))
 
     def _streamed(self, records: Int[np.ndarray, "B"], shape: Shape) -> Batch:
         import grain
