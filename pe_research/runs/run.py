@@ -1,5 +1,6 @@
 """A run: the settings of one model, and its identity."""
 
+import collections
 import dataclasses
 import functools
 from typing import Any
@@ -19,7 +20,7 @@ TRACED_KEYS = ("seed", *(f"train.{name}" for name in Member._fields[1:]))
 # These find a parent. It is the parent that decides the weights, wherever it was found.
 START_KEYS = ("train.start_from", "train.start_where")
 # What ids and records take a key to be if they leave it out.
-_UNSAID = DEFAULTS | {"model.norm": "post"}
+_UNSAID = collections.ChainMap({"model.norm": "post"}, DEFAULTS)
 
 
 def with_block_resolved(settings: Flat) -> Flat:

@@ -17,6 +17,12 @@ def notes_on(sweep: Sweep, units: list[Unit], pending: list[Unit], others: list[
     recipes = [run.recipe() for run in programs.values()]
     notes += sorted({recipe.task.note for recipe in recipes} - {""})
     notes += inheritance_notes(sweep.runs)
+    pretrained = [r for r in sweep.runs if r.parent and r.parent.is_checkpoint]
+    if len({r.settings["seed"] for r in pretrained if not r.settings["train.steps"]}) > 1:
+        notes.append(
+            "With train.steps = 0, all seeds score the same checkpoint on the same text. Their "
+            "intervals show only the chance in any fit or new parameters."
+        )
     if not all(any(n in r.trained for n in r.tested(settings)) for r in recipes):
         notes.append("No test is in the training range, so there is no in-distribution score.")
     notes += sorted(set.intersection(*(recipe.notes(settings) for recipe in recipes)))
