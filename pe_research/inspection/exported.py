@@ -97,10 +97,8 @@ def load_exported(location: str | Path, plugins: Plugins) -> TrainedModel:
         "its files as they were written, with the same plug-ins and version of pe_research."
     )
     with blaming_plugins():
-        like, stored = (
-            jax.eval_shape(recipe.model.init, make_key(0)),
-            read_tensors(folder / WEIGHTS),
-        )
+        like = jax.eval_shape(recipe.model.init, make_key(0))
+        stored = read_tensors(folder / WEIGHTS)
         try:
             weights = jax.tree.map(jnp.asarray, in_tree(stored, like, Folder.at(folder)))
         except ValueError:

@@ -87,7 +87,7 @@ def _as_transformers(trained: TrainedModel, folder: Path, target: Path) -> Expor
             ids = model.blank, task.boundary
             files = tokenizer_files(task.tokenizer_file, *ids, task.has_start_marker)
     except UsageError as error:
-        return f"the transformers library would not give its logits: {error}"
+        return f"it cannot be written for the transformers library: {error}"
 
     notes = [f"Load it with transformers.AutoModelForCausalLM.from_pretrained({str(target)!r})."]
     if not files:

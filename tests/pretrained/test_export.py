@@ -189,3 +189,9 @@ def test_plugins_are_copied_and_run_only_when_named(tmp_path):
     assert not trace.exists()
     np.testing.assert_array_equal(load(folder, plugins=copies).apply([0, 1, 1]), expected)
     assert trace.exists()
+
+
+def test_a_folder_in_the_first_native_format_still_loads():
+    """`load` compares the logits with those that were stored in it."""
+    model = load(Path(__file__).with_name("native_1"))
+    assert repr(model) == "<decoder with alibi+learned(max_position=16)>"

@@ -25,12 +25,10 @@ def log_probabilities(checkpoint, ids):
 def from_the_hub(name):
     case = REAL["cases"][name]
     try:
-        open_checkpoint(name, case["revision"])
+        checkpoint = open_checkpoint(name, case["revision"])
     except UsageError as error:
-        if "Hub did not give" not in str(error):
-            raise
-        require(False, str(error))
-    checkpoint = open_checkpoint(name, case["revision"])
+        require("Hub did not give" not in str(error), str(error))
+        raise
     assert checkpoint.revision == case["revision"] and checkpoint.tokenizer.is_file()
     return log_probabilities(checkpoint, case["ids"]), case
 
