@@ -23,7 +23,7 @@ def get_config() -> ml_collections.ConfigDict:
     config.train.update(min_crop_area=0.08, flip=True, three_augment=True, color_jitter=0.3)
     config.train.update(mixup=0.8, cutmix=1.0, augment_repeats=3, binary_loss=True)
     config.train.update(optimizer="lamb(eps=1e-8)", learning_rate=4e-3, weight_decay=0.03)
-    config.train.update(schedule="cosine", schedule_floor=0.0025, warmup_steps=3125)
+    config.train.update(schedule="cosine", min_lr_ratio=0.0025, warmup_steps=3125)
     config.eval = {"resolutions": [96, 144, 192, 224, 256, 320, 384, 512], "examples": 10_000}
     config.eval.growth = ["resize"]
     config.sweep = {"encoding": ["learned_2d", "rope_axial", "rope_mixed"], "seed": [0, 1, 2]}

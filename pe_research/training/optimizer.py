@@ -15,13 +15,13 @@ def schedule(train: TrainSettings) -> optax.Schedule:
     decay_from = train.steps - decay_steps
     after_warmup = {
         "constant": optax.constant_schedule(1.0),
-        "cosine": optax.cosine_decay_schedule(1.0, decay_steps, train.schedule_floor),
-        "linear": optax.linear_schedule(1.0, train.schedule_floor, decay_steps),
+        "cosine": optax.cosine_decay_schedule(1.0, decay_steps, train.min_lr_ratio),
+        "linear": optax.linear_schedule(1.0, train.min_lr_ratio, decay_steps),
     }[train.schedule]
     if not decay_from:
         return after_warmup
     # It stays at 1 once it has risen, which is the stable phase of warm-up-stable-decay.
-    start = train.warmup_start if train.warmup_steps else 1.0
+    start = train.warmup_start_ratio if train.warmup_steps else 1.0
     warmup = optax.linear_schedule(start, 1.0, train.warmup_steps or 1)
     return optax.join_schedules([warmup, after_warmup], [decay_from])
 

@@ -67,10 +67,10 @@ class TrainSettings(Options):
     optimizer: Annotated[str, Parsed(canonical_rule)] = "adam"
     learning_rate: Positive = 1e-3
     schedule: Literal["constant", "cosine", "linear"] = "constant"
-    schedule_floor: Rate = 0.0
+    min_lr_ratio: Rate = 0.0
     decay_steps: Count | None = None
     warmup_steps: Natural = 0
-    warmup_start: Rate = 0.0
+    warmup_start_ratio: Rate = 0.0
     beta1: Rate = 0.9
     beta2: Rate = 0.999
     weight_decay: NonNegative = 0.0
@@ -141,9 +141,9 @@ class TrainSettings(Options):
             )
         if self.schedule == "constant":
             remedy = "Set train.schedule to 'cosine' or 'linear'"
-            self._refuse(["schedule_floor", "decay_steps"], "on a constant rate", remedy)
+            self._refuse(["min_lr_ratio", "decay_steps"], "on a constant rate", remedy)
         if not self.warmup_steps:
-            self._refuse(["warmup_start"], "without a warm-up", "Set train.warmup_steps")
+            self._refuse(["warmup_start_ratio"], "without a warm-up", "Set train.warmup_steps")
         if self.decay_steps and self.warmup_steps + self.decay_steps > self.steps > 0:
             raise UsageError(
                 f"train.warmup_steps ({self.warmup_steps}) and train.decay_steps "

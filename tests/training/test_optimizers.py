@@ -32,7 +32,7 @@ def nanogpt(step):
 
 
 def test_nanogpts_schedule():
-    shape = {"schedule": "cosine", "schedule_floor": 0.1, "warmup_start": 1 / 101}
+    shape = {"schedule": "cosine", "min_lr_ratio": 0.1, "warmup_start_ratio": 1 / 101}
     share = schedule(TrainSettings(steps=2000, warmup_steps=100, **shape))
     np.testing.assert_allclose(share(np.arange(2000)), list(map(nanogpt, range(2000))), rtol=1e-5)
 
@@ -42,11 +42,11 @@ def test_nanogpts_schedule():
     ("settings", "shares"),
     [
         (
-            {"schedule": "linear", "warmup_steps": 2, "schedule_floor": 0.2},
+            {"schedule": "linear", "warmup_steps": 2, "min_lr_ratio": 0.2},
             [0, 0.5, 1, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3],
         ),
         (
-            {"schedule": "cosine", "warmup_steps": 4, "schedule_floor": 0.1},
+            {"schedule": "cosine", "warmup_steps": 4, "min_lr_ratio": 0.1},
             [0, 0.25, 0.5, 0.75, 1, 0.939711, 0.775, 0.55, 0.325, 0.160289],
         ),
         (
@@ -54,7 +54,7 @@ def test_nanogpts_schedule():
             [0, 0.5, 1, 1, 1, 1, 1, 0.853553, 0.5, 0.146447],
         ),
         (
-            {"schedule": "linear", "decay_steps": 4, "schedule_floor": 0.2},
+            {"schedule": "linear", "decay_steps": 4, "min_lr_ratio": 0.2},
             [1, 1, 1, 1, 1, 1, 1, 0.8, 0.6, 0.4],
         ),
     ],
@@ -173,9 +173,9 @@ def test_an_optimizers_spelling_changes_no_id():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"schedule_floor": 0.1}, "no effect on a constant rate"),
+        ({"min_lr_ratio": 0.1}, "no effect on a constant rate"),
         ({"decay_steps": 5}, "no effect on a constant rate"),
-        ({"warmup_start": 0.1}, "Set train.warmup_steps"),
+        ({"warmup_start_ratio": 0.1}, "Set train.warmup_steps"),
         ({"schedule": "linear", "warmup_steps": 1, "decay_steps": 10_000}, "add up to more"),
         ({"optimizer": "moun"}, "muon"),
         ({"optimizer": "sgd(momentum=1)"}, "below 1"),
