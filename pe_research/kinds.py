@@ -3,7 +3,10 @@
 They stand here so that a report can be made without loading JAX.
 """
 
-FOR_ANSWERS = {"train.mixed_lengths", "train.examples", "train.loss_on", "train.loss_per"}
+FOR_ANSWERS = {
+    *("train.mixed_lengths", "train.examples", "train.epochs"),
+    *("train.loss_on", "train.loss_per"),
+}
 # For generated prompts and answers, and so not for text.
 FOR_GENERATED = {"train.min_length", "train.curriculum", "train.length_seed", *FOR_ANSWERS}
 _FOR_SEQUENCES = {*FOR_GENERATED, "train.max_length"}

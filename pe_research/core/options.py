@@ -6,7 +6,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -92,6 +92,11 @@ def option_types(cls: type) -> dict[str, Any]:
 class Options:
     """Base of every dataclass of settings. Equal settings compare, hash and print equal."""
 
+    @property
+    def _prefix(self) -> str:
+        """What messages put before the name of a setting."""
+        return ""
+
     def __post_init__(self) -> None:
         for name, hint in option_types(type(self)).items():
             object.__setattr__(self, name, convert(getattr(self, name), hint, name))
@@ -105,3 +110,11 @@ class Options:
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         values = {name: getattr(self, name) for name in sorted(option_types(type(self)))}
         return {name: value for name, value in values.items() if value != defaults[name]}
+
+
+def refuse_options(
+    options: Options, names: Iterable[str], condition: str, remedy: str = "Remove it"
+) -> None:
+    """Refuses any of `names` that was given, for they do nothing under `condition`."""
+    if given := options.changed().keys() & set(names):
+        raise UsageError(f"{options._prefix}{min(given)} has no effect {condition}. {remedy}.")

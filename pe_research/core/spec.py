@@ -32,6 +32,10 @@ class Named(Options):
         return ""
 
     @property
+    def _prefix(self) -> str:
+        return f"{self.name}'s "
+
+    @property
     def spec(self) -> str:
         """The canonical spec: options sorted, defaults left out."""
         options = ", ".join(f"{key}={value!r}" for key, value in self.changed().items())

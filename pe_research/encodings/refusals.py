@@ -1,13 +1,6 @@
-"""Refusals of options, partners and grids that would be accepted and then not honoured."""
+"""Refusals of partners and grids that would be accepted and then not honoured."""
 
 from pe_research.core import Encoding, Setup, UsageError
-
-
-def refuse_options(method: Encoding, names: tuple[str, ...], condition: str) -> None:
-    """Refuses any of `names` that was given, for they do nothing under `condition`."""
-    for name in names:
-        if name in method.changed():
-            raise UsageError(f"{method.name}'s {name} has no effect {condition}. Remove it.")
 
 
 def refuse_partners(method: Encoding, setup: Setup, hooks: tuple[str, ...], reason: str) -> None:

@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from pe_research.core import Context, Dims, Natural, Positive, UsageError
-from pe_research.core.options import Parsed, Rate, convert, option_types
+from pe_research.core import Context, Dims, Natural, Positive
+from pe_research.core.options import Parsed, Rate, convert, option_types, refuse_options
 from pe_research.core.spec import Named
 from pe_research.models import initializers
 from pe_research.models.initializers import Init
@@ -120,14 +120,7 @@ class Block(Named):
             "without delta_layers": () if self.delta_layers else ("delta_taps", "delta_negative"),
         }
         for situation, names in idle.items():
-            self.refuse(names, situation)
-
-    def refuse(self, names: tuple[str, ...], situation: str) -> None:
-        """Raises `UsageError` if any of these options was given."""
-        if given := self.changed().keys() & set(names):
-            raise UsageError(
-                f"{self.name}'s option {min(given)} has no effect {situation}. Remove it."
-            )
+            refuse_options(self, names, situation)
 
     @classmethod
     def declaration_fault(cls) -> str:

@@ -8,7 +8,7 @@ import math
 from typing import Annotated, Any, Literal, Self, cast
 
 from pe_research.core import Count, Dims, Encoding, Positive, Size, UsageError
-from pe_research.core.options import Options, Parsed, Rate, convert
+from pe_research.core.options import Options, Parsed, Rate, convert, refuse_options
 from pe_research.models.block import Block, NormAt, factor
 from pe_research.models.blocks import parse_block
 from pe_research.models.parts import GATED
@@ -35,6 +35,8 @@ def _ratio(value: Any, name: str) -> float:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSettings(Options):
     """The defaults are the model of the randomized-encodings study."""
+
+    _prefix = "model."
 
     kind: Literal["encoder", "decoder", "vit", "field"] = "encoder"
     layers: Count = 5
@@ -88,11 +90,11 @@ class ModelSettings(Options):
         if self.norm and "norm_at" in design.changed():
             raise UsageError(f"model.norm ({self.norm}) contradicts {design.spec}. Keep one.")
         if design.overrides("forward"):
-            self._refuse(("norm",), f"with {design.name}, which places its own norms")
+            refuse_options(self, ("norm",), f"with {design.name}, which places its own norms")
         if self.kind == "vit":
-            design.refuse(_FOR_TOKENS, "in a vit, which has no table of tokens")
+            refuse_options(design, _FOR_TOKENS, "in a vit, which has no table of tokens")
         if design.mlp == "none":
-            self._refuse(("mlp_ratio",), f"with {design.spec}, which has no MLP")
+            refuse_options(self, ("mlp_ratio",), f"with {design.spec}, which has no MLP")
         if recurrent and self.kind != "decoder":
             raise UsageError(
                 f"{design.spec} has recurrent layers, which read from left to right. Set "
@@ -104,12 +106,8 @@ class ModelSettings(Options):
                 f"{self.layers - 1}."
             )
         if len(recurrent) == self.layers:
-            design.refuse(_FOR_ATTENTION, "when every layer is recurrent")
-            self._refuse(("kv_heads", "prefix_lm"), "when every layer is recurrent")
-
-    def _refuse(self, names: tuple[str, ...], situation: str) -> None:
-        if given := self.changed().keys() & set(names):
-            raise UsageError(f"model.{min(given)} has no effect {situation}. Remove it.")
+            refuse_options(design, _FOR_ATTENTION, "when every layer is recurrent")
+            refuse_options(self, ("kv_heads", "prefix_lm"), "when every layer is recurrent")
 
     @property
     def design(self) -> Block:

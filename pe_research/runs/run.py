@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import functools
+import math
 from typing import Any
 
 from pe_research.core.caching import digest
 from pe_research.encodings import parse_encoding
+from pe_research.errors import UsageError
 from pe_research.models import ModelSettings
 from pe_research.models.blocks import parse_block
 from pe_research.runs.config import DEFAULTS, RUN_KEYS, Flat, section
@@ -28,6 +30,19 @@ def with_block_resolved(settings: Flat) -> Flat:
     block = parse_block(settings["model.block"])
     norm = settings["model.norm"] or block.norm_at
     return settings | {"model.block": block.spec, "model.norm": norm}
+
+
+def with_steps_of_epochs(settings: Flat) -> Flat:
+    epochs, examples = settings["train.epochs"], settings["train.examples"]
+    if not (epochs and examples):
+        return settings
+    steps = math.ceil(round(epochs * examples) / settings["train.batch_size"])
+    if settings["train.steps"] not in (DEFAULTS["train.steps"], steps):
+        raise UsageError(
+            f"train.epochs ({epochs:g}) comes to {steps:,} steps, and train.steps is "
+            f"{settings['train.steps']:,}. Keep one."
+        )
+    return settings | {"train.steps": max(steps, 1)}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -28,7 +28,7 @@ from pe_research.runs.config import (
     section,
 )
 from pe_research.runs.extensions import parse_extension, require_trainable
-from pe_research.runs.run import Run, with_block_resolved
+from pe_research.runs.run import Run, with_block_resolved, with_steps_of_epochs
 from pe_research.sweep.parents import with_parents
 from pe_research.sweep.pretrained import SUPPLIED, names_checkpoint, with_checkpoints
 from pe_research.tasks import parse_task
@@ -83,10 +83,11 @@ def expand(
         [dict(zip(a, row, strict=True)) for row in zip(*a.values(), strict=True)] for a in axes
     ]
     shared = {key: base[key] for key in RUN_KEYS}
-    runs = [
-        Run(with_block_resolved(shared | {k: v for point in chosen for k, v in point.items()}))
+    written = (
+        shared | {key: value for point in chosen for key, value in point.items()}
         for chosen in itertools.product(*points)
-    ]
+    )
+    runs = [Run(with_steps_of_epochs(with_block_resolved(settings))) for settings in written]
     swept = [key for axis in axes for key in axis]
     runs = with_checkpoints(_without(runs, exclude), {*flat, *swept}, workdir)
     runs = with_parents(runs, workdir)

@@ -16,7 +16,15 @@ from pe_research.core import (
     Size,
     UsageError,
 )
-from pe_research.core.options import Fraction, Options, Parsed, Rate, Within, convert
+from pe_research.core.options import (
+    Fraction,
+    Options,
+    Parsed,
+    Rate,
+    Within,
+    convert,
+    refuse_options,
+)
 from pe_research.core.resolution import Resolution, shape_of
 from pe_research.tasks import Task
 from pe_research.tasks.image_task import Growth
@@ -43,6 +51,8 @@ Names = Annotated[tuple[str, ...], Parsed(_names)]  # Their order changes no run
 class TrainSettings(Options):
     """The defaults are those of the study's released example."""
 
+    _prefix = "train."
+
     steps: Natural = 10_000
     batch_size: Count = 128
     min_length: Size = 1
@@ -51,6 +61,7 @@ class TrainSettings(Options):
     length_seed: Natural = 0
     mixed_lengths: bool = False
     examples: Size | None = None
+    epochs: Positive | None = None  # A run's `steps` are then made from it.
     loss_on: Literal["answer", "all"] = "answer"
     loss_per: Literal["example", "token"] = "example"
     resolution: Resolution = 28
@@ -106,16 +117,14 @@ class TrainSettings(Options):
     def rule(self) -> Rule:
         return parse_rule(self.optimizer)
 
-    def _refuse(self, names: Sequence[str], situation: str, remedy: str) -> None:
-        if given := self.changed().keys() & set(names):
-            raise UsageError(f"train.{min(given)} has no effect {situation}. {remedy}.")
-
     def _check_batches(self) -> None:
         if self.mixed_lengths:
             situation = "with train.mixed_lengths, where the run's seed draws the lengths"
-            self._refuse(["length_seed"], situation, "Remove it")
+            refuse_options(self, ["length_seed"], situation)
         if self.curriculum == "fixed" or self.min_length == self.max_length:
-            self._refuse(["mixed_lengths"], "at a single length", "Remove it")
+            refuse_options(self, ["mixed_lengths"], "at a single length")
+        if not self.examples:
+            refuse_options(self, ["epochs"], "without a fixed set", "Set train.examples")
         if self.examples and self.curriculum == "increasing":
             raise UsageError(
                 "The lengths of a fixed set cannot increase. Remove train.examples, or choose "
@@ -126,7 +135,7 @@ class TrainSettings(Options):
         if self.keep == "last" and self.stop_at is None:
             names = ["validate_every", "validate_metric", "validate_at", "validate_examples"]
             remedy = "Set train.keep = 'best' or train.stop_at. eval.every only records scores"
-            self._refuse(names, "while the last step is kept", remedy)
+            refuse_options(self, names, "while the last step is kept", remedy)
         elif self.steps and not 0 < self.validate_every < self.steps:
             raise UsageError(
                 "train.keep = 'best' and train.stop_at need checks during training. Set "
@@ -141,9 +150,11 @@ class TrainSettings(Options):
             )
         if self.schedule == "constant":
             remedy = "Set train.schedule to 'cosine' or 'linear'"
-            self._refuse(["min_lr_ratio", "decay_steps"], "on a constant rate", remedy)
+            refuse_options(self, ["min_lr_ratio", "decay_steps"], "on a constant rate", remedy)
         if not self.warmup_steps:
-            self._refuse(["warmup_start_ratio"], "without a warm-up", "Set train.warmup_steps")
+            refuse_options(
+                self, ["warmup_start_ratio"], "without a warm-up", "Set train.warmup_steps"
+            )
         if self.decay_steps and self.warmup_steps + self.decay_steps > self.steps > 0:
             raise UsageError(
                 f"train.warmup_steps ({self.warmup_steps}) and train.decay_steps "
@@ -157,7 +168,7 @@ class TrainSettings(Options):
         if not rule.uses_betas:
             options = ", ".join(f"{name}={value}" for name, value in vars(rule).items())
             remedy = f"Use its own options, as in train.optimizer = '{rule.name}({options})'"
-            self._refuse(["beta1", "beta2"], f"on {rule.name}", remedy)
+            refuse_options(self, ["beta1", "beta2"], f"on {rule.name}", remedy)
         if isinstance(rule, Muon) and self.only and not {"attention", "mlp"} & set(self.only):
             raise UsageError(
                 "muon acts on the attention and mlp matrices, which train.only leaves out. Use "

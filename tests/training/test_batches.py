@@ -183,3 +183,15 @@ def test_text_and_images_refuse_what_they_would_ignore(setting, text):
     for config in (text, VIT):
         with pytest.raises(UsageError, match=f"train.{setting[0]} .*has no effect"):
             expand(config, {f"train.{setting[0]}": setting[1]})
+
+
+def test_epochs_set_each_runs_steps():
+    train = {"examples": 100, "epochs": 3, "mixed_lengths": True}
+    config = {"train": train, "sweep": {"train": {"batch_size": [10, 64]}}}
+    sweep = expand(config)
+    assert [run.recipe().train.steps for run in sweep.runs] == [30, 5]
+    assert expand(sweep.config).runs == sweep.runs
+    with pytest.raises(UsageError, match="comes to 30 steps"):
+        expand(config, {"train.steps": 20})
+    with pytest.raises(UsageError, match=r"Set train\.examples"):
+        expand({"train": {"epochs": 3}})

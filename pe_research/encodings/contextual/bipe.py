@@ -31,7 +31,7 @@ from pe_research.core import (
     Size,
     UsageError,
 )
-from pe_research.encodings.refusals import refuse_options
+from pe_research.core.options import refuse_options
 from pe_research.encodings.sequence.alibi import linear_bias
 from pe_research.encodings.sequence.learned import look_up
 from pe_research.encodings.sequence.rope import Rope, require_pairs

@@ -32,7 +32,8 @@ from pe_research.core import (
     Scores,
     Setup,
 )
-from pe_research.encodings.refusals import refuse_options, refuse_partners
+from pe_research.core.options import refuse_options
+from pe_research.encodings.refusals import refuse_partners
 from pe_research.encodings.sequence.sinusoidal import require_width, sinusoid
 
 Score = Literal["phase", "magnitude", "real", "hybrid", "hybrid_norm"]

@@ -42,9 +42,9 @@ from pe_research.core import (
     UsageError,
     derive,
 )
-from pe_research.core.options import Fraction, Within
+from pe_research.core.options import Fraction, Within, refuse_options
 from pe_research.encodings.contextual import seqpe_encoder as encoder
-from pe_research.encodings.refusals import refuse_options, require_patch_queries
+from pe_research.encodings.refusals import require_patch_queries
 from pe_research.encodings.sequence.sinusoidal import require_width
 
 

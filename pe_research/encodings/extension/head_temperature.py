@@ -19,7 +19,7 @@ from jaxtyping import PRNGKeyArray
 
 from pe_research.core import Context, Dims, Natural, Params, Positive, Queries, Scores, UsageError
 from pe_research.core.extension import Fit, Fitted, Probe, lowest
-from pe_research.encodings.refusals import refuse_options
+from pe_research.core.options import refuse_options
 
 _CONSTANTS = np.linspace(1, 2, 11)
 

@@ -21,10 +21,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_research.core import Context, Dims, Natural, Params, Setup, UsageError
 from pe_research.core.extension import Factor, Fit, Fitted, Probe
-from pe_research.core.options import Within
+from pe_research.core.options import Within, refuse_options
 from pe_research.encodings.extension.rotary import Rescaling
 from pe_research.encodings.extension.yarn import ramp
-from pe_research.encodings.refusals import refuse_options
 
 Factors = tuple[float, ...]
 Population = Annotated[int, Within(lambda n: 4 <= n <= 2**16, "from 4 to 65536")]

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from pe_research.core import Context, Count, Dims, Params, Positive, derive
+from pe_research.core.options import refuse_options
 from pe_research.encodings.fields.features import InputFeatures
-from pe_research.encodings.refusals import refuse_options
 
 
 def gaussian_features(x: Float[Array, "Q A"], rows: Float[Array, "M A"]) -> Float[Array, "Q 2M"]:

@@ -16,9 +16,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Dims, Params, Positive
-from pe_research.core.options import Within
+from pe_research.core.options import Within, refuse_options
 from pe_research.encodings.fields.features import InputFeatures
-from pe_research.encodings.refusals import refuse_options
 from pe_research.encodings.sequence.sinusoidal import sinusoid
 
 

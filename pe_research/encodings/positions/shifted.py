@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Encoding, Natural, Params, Setup, Size, UsageError
+from pe_research.core.options import refuse_options
 from pe_research.encodings.positions.scheme import (
     Draws,
     is_drawing,
@@ -24,7 +25,6 @@ from pe_research.encodings.positions.scheme import (
     require_absolute_reader,
     require_first,
 )
-from pe_research.encodings.refusals import refuse_options
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,7 +29,8 @@ from pe_research.core import (
     Size,
     derive,
 )
-from pe_research.encodings.refusals import refuse_options, require_table
+from pe_research.core.options import refuse_options
+from pe_research.encodings.refusals import require_table
 from pe_research.encodings.sequence.learned import look_up
 from pe_research.encodings.sequence.sinusoidal import require_width, sinusoid
 

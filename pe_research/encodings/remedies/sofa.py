@@ -13,8 +13,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from pe_research.core import Context, Count, Dims, Keys, Params, Queries, Scores, Setup, UsageError
 from pe_research.core.extension import Factor, Fit, Fitted, Probe, best_of
-from pe_research.core.options import Fraction
-from pe_research.encodings.refusals import refuse_options
+from pe_research.core.options import Fraction, refuse_options
 from pe_research.encodings.remedies.items import Items
 
 _CHOICES = np.linspace(0, 1, 11)

@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Encoding, Keys, Params, Queries, Scores, Setup, UsageError
-from pe_research.core.options import Count, convert
+from pe_research.core.options import Count, convert, refuse_options
 from pe_research.core.shapes import require_shapes
-from pe_research.encodings.refusals import refuse_options, require_patch_queries
+from pe_research.encodings.refusals import require_patch_queries
 
 # Finite, so that a row with nothing on its side still has a softmax.
 _HIDDEN = -1e9

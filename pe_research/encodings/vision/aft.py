@@ -32,8 +32,8 @@ from pe_research.core import (
     Size,
     UsageError,
 )
+from pe_research.core.options import refuse_options
 from pe_research.encodings.refusals import (
-    refuse_options,
     refuse_partners,
     require_grid_positions,
     require_table,

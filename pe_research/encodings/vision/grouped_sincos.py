@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Count, Dims, Encoding, Params, Positive, Setup, UsageError
-from pe_research.encodings.refusals import refuse_options
+from pe_research.core.options import refuse_options
 from pe_research.encodings.sequence.sinusoidal import sinusoid
 from pe_research.encodings.vision.sincos_2d import plane_sinusoid
 

@@ -10,7 +10,7 @@ import dataclasses
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Encoding, Params, Positive, Setup
-from pe_research.encodings.refusals import refuse_options
+from pe_research.core.options import refuse_options
 from pe_research.encodings.sequence.rope import Rotary, axial_angles, require_pairs
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Encoding, Params, Positive, Setup
-from pe_research.encodings.refusals import refuse_options
+from pe_research.core.options import refuse_options
 from pe_research.encodings.sequence.sinusoidal import Layout, require_width, sinusoid
 from pe_research.encodings.vision.resizing import Resize, require_cells, resized_at
 
