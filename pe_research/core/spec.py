@@ -47,6 +47,8 @@ NamedT = TypeVar("NamedT", bound=Named)
 # The text of each discovered module, as it was when this process imported it.
 SOURCES: dict[str, bytes] = {}
 PLUGINS: list[str] = []  # The modules from outside the package that are in use.
+# Plug-ins from a workdir. Their names were free when it was written, so they win over ours.
+STORED: set[str] = set()
 
 
 def source_file(module: str) -> Path:
@@ -58,6 +60,8 @@ def discover(package: str, base: type[NamedT]) -> dict[str, type[NamedT]]:
     found: dict[str, type[NamedT]] = {}
     for module in [*import_all(package), *PLUGINS]:
         for cls in defined_in(module, base):
+            if module in STORED and cls.name in found and found[cls.name].__module__ not in PLUGINS:
+                del found[cls.name]
             if found.setdefault(cls.name, cls) is not cls:
                 raise UsageError(
                     f"{source_file(found[cls.name].__module__)} and {source_file(module)} both "

@@ -36,6 +36,7 @@ def use_plugins(paths: Plugins, stored: dict[Path, bytes] | None = None) -> dict
     for path, source in reversed((stored or {}).items()):
         if taken.isdisjoint(names := _names(path, source)):
             given, taken = {path: source} | given, taken | names
+            spec.STORED.add(_load(path, source))
     return _use(given)
 
 
@@ -70,8 +71,10 @@ def _use(sources: dict[Path, bytes]) -> dict[str, bytes]:
         for cached in (encodings.parse_encoding, blocks.parse_block, run.canonical_specs):
             cached.cache_clear()
     tasks.parse_task.cache_clear()  # A task remembers its data, which may have changed too.
-    if twice := encodings.known_encodings().keys() & tasks.known_tasks().keys():
-        raise UsageError(f"{min(twice)!r} names both an encoding and a task. Rename yours.")
+    methods, known_tasks = encodings.known_encodings(), tasks.known_tasks()
+    for name in sorted(methods.keys() & known_tasks.keys()):
+        if spec.STORED.isdisjoint({methods[name].__module__, known_tasks[name].__module__}):
+            raise UsageError(f"{name!r} names both an encoding and a task. Rename yours.")
     return {f"{name[-16:]}/{file}": spec.SOURCES[name] for name, file in modules.items()}
 
 

@@ -9,9 +9,11 @@ from manual import example
 from tiny import TINY
 
 from pe_research.cli import main
+from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
+from pe_research.runs.plugins import use_plugins
 from pe_research.sweep import catalogue, report, run_sweep
-from pe_research.tasks import Task
+from pe_research.tasks import Task, parse_task
 
 METHOD, TASK = example("log_bias.py"), example("largest.py")
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -126,3 +128,12 @@ def test_outputs_that_are_not_finite_and_examples_seen_are_counted(tmp_path):
     )
     assert (short.non_finite, short.seen_in_training) == (0, 1)  # There are only four strings.
     assert (long.non_finite, long.value) == (24, 0) and np.isnan(long.seen_in_training)
+
+
+def test_a_workdirs_plug_in_keeps_a_name_that_the_catalogue_has_taken_since(tmp_path):
+    sources = {"method.py": METHOD.replace('"log_bias"', '"marked"')}
+    sources["task.py"] = TASK.replace('"largest"', '"ssmax"')
+    use_plugins((), {tmp_path / name: text.encode() for name, text in sources.items()})
+    assert parse_encoding("marked(start=2)").parts[0].start == 2 and parse_task("ssmax")
+    use_plugins(())
+    assert parse_encoding("marked").parts[0].position == 0
