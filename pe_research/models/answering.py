@@ -150,7 +150,7 @@ class Model(abc.ABC):
         return recorder.seen
 
     def _whole_pass(self, weights: Weights, example: Example, ctx: Context) -> None:
-        ctx = ctx if self.dims.causal else self._without_answer(example, ctx)
+        ctx = self._input(example, ctx)
         self._transformer.apply({"params": weights}, self.reread(weights, ctx))
 
     def reread(self, weights: Weights, ctx: Context) -> Context:
@@ -170,6 +170,10 @@ class Model(abc.ABC):
         for part in () if ctx.is_reread else parts_of(self.encoding, Rereading):
             ctx = part.reread(ctx, attention)
         return ctx.replace(is_reread=True)
+
+    def _input(self, example: Example, ctx: Context) -> Context:
+        """The context with the ids that are read under teacher forcing."""
+        return self._without_answer(example, ctx)
 
     def _without_answer(self, example: Example, ctx: Context) -> Context:
         return ctx.with_keys(ids=jnp.where(example.is_known, ctx.keys.ids, self.blank))
@@ -203,17 +207,25 @@ class Decoder(Model):
     protocol = "greedy"
 
     separators: int = 1
+    answer_filler: int | None = None  # As in `Task`.
+
+    def _input(self, example: Example, ctx: Context) -> Context:
+        # A user's own input marks no token as given, and is read as it is.
+        if self.answer_filler is None or example.given is None:
+            return ctx
+        return ctx.with_keys(ids=jnp.where(example.is_known, ctx.keys.ids, self.answer_filler))
 
     def logits(
         self, weights: Weights, example: Example, ctx: Context, slots: int
     ) -> Float[Array, "slots classes"]:
         wanted = example.answer_start - 1, slots
-        return self._apply(weights, self.reread(weights, ctx), None, wanted)[0]
+        ctx = self.reread(weights, self._input(example, ctx))
+        return self._apply(weights, ctx, None, wanted)[0]
 
     def logits_by_slot(
         self, weights: Weights, example: Example, ctx: Context, slots: int
     ) -> Callable[[Int[Array, ""]], Float[Array, "classes"]]:
-        ctx = self.reread(weights, ctx)
+        ctx = self.reread(weights, self._input(example, ctx))
         body, wanted = self._transformer.clone(headless=True), (example.answer_start - 1, slots)
         last = functools.partial(head, self.settings, self.output_vocab, weights)
         if ensemble := ensemble_in(self.encoding):
@@ -228,6 +240,8 @@ class Decoder(Model):
         def greedy(slot: Array, logits: Array) -> Array:
             return jnp.where(example.is_known[slot], example.tokens[slot], likeliest(logits))
 
+        if self.answer_filler is not None:  # No answer is read, so one pass gives them all.
+            return super().predict(weights, example, ctx, slots)
         ctx, start = self.reread(weights, ctx), example.answer_start
         logits = self.logits(weights, example, ctx, slots)
         ids = self.generate(weights, self._without_answer(example, ctx), start, greedy)

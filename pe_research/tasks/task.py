@@ -57,6 +57,11 @@ class Task(Named):
         def output_vocab(self) -> int: ...
 
     @property
+    def answer_filler(self) -> int | None:
+        """If not None, the id that a decoder reads in place of each token that it predicts."""
+        return None
+
+    @property
     def is_separated(self) -> bool:
         """Whether a decoder reads a separator between the prompt and the answer."""
         return True

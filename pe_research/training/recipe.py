@@ -16,7 +16,7 @@ from pe_research.core import Context, Encoding, Example, Setup, UsageError
 from pe_research.core.composition import compose
 from pe_research.core.resolution import Resolution
 from pe_research.models import Model, ModelSettings, Weights, build_model
-from pe_research.models.answering import answer_of, likeliest
+from pe_research.models.answering import Decoder, answer_of, likeliest
 from pe_research.models.transformer import LARGE_VOCAB
 from pe_research.tasks import Task
 from pe_research.training.devices import Placement
@@ -80,8 +80,9 @@ class Recipe(abc.ABC):
     def model(self) -> Model:
         vocabs = self.task.input_vocab, self.task.output_vocab
         model = build_model(self.model_settings, self.encoding, *vocabs)
-        if not self.task.is_separated:
-            model = dataclasses.replace(model, separators=0)
+        if isinstance(model, Decoder):
+            separators, filler = int(self.task.is_separated), self.task.answer_filler
+            model = dataclasses.replace(model, separators=separators, answer_filler=filler)
         tokens = _slots(self.trained_on or self.task, self.train.max_length) + model.separators
         return dataclasses.replace(
             model,

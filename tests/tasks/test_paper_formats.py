@@ -1,6 +1,7 @@
 """Tasks in their sources' own formats: the distributions, and the layout that a model reads."""
 
 import collections
+import dataclasses
 import itertools
 import math
 
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from distributions import assert_distributed, uniform
+from tiny import TINY
 
 from pe_research.core import Context, UsageError, make_key
 from pe_research.sweep.expansion import expand
@@ -140,3 +142,20 @@ def test_flip_flop_without_a_separator_is_plain_pairs_and_no_read_sees_its_own_b
 def test_an_encoder_has_no_separator_to_leave_out():
     with pytest.raises(UsageError, match="'decoder'"):
         recipe_of("flip_flop(separator=False)", **{"model.kind": "encoder"})
+
+
+def test_a_decoder_never_reads_the_values_that_mqar_asks_for():
+    config = {"task": "mqar(pairs=2, vocab=12)", "model.kind": "decoder", "train.max_length": 12}
+    recipe = expand(TINY, config | {"model.dropout": 0}).runs[0].recipe()
+    model, example = recipe.model, some(jax.device_get(recipe.validation_batch(12, 1)), 0)
+
+    @jax.jit
+    def answered(tokens):
+        changed = dataclasses.replace(example, tokens=tokens)
+        ctx = Context.of(changed, model.dims, key=make_key(0), example_key=make_key(0))
+        return model.predict(model.init(make_key(0)), changed, ctx, recipe.answer_slots(12))
+
+    logits, answer = answered(example.tokens)
+    assert example.scored.sum() == 2 and (answer == logits.argmax(-1)).all()
+    assert (answered(np.where(example.scored, 3, example.tokens))[0] == logits).all()
+    assert (answered(np.where(example.given, 3, example.tokens))[0] != logits).any()

@@ -163,8 +163,8 @@ class Mqar(SymbolTask):
     n tokens, rounded down to an even number but at least four for each pair, and no separator.
     Keys are distinct and from the lower half of `vocab`; values are distinct and from the upper.
     Each key comes again once, at the kth even slot after the pairs with weight k^(power - 1). A
-    filler is 0, or any token with `random_fillers`. Here a decoder reads each value after it has
-    been asked for, where the authors' reads a filler.
+    filler is 0, or any token with `random_fillers`. A decoder reads 0 in place of a value that it
+    was asked for, so it cannot rule that one out later.
     """
 
     pairs: Count = 4
@@ -176,6 +176,7 @@ class Mqar(SymbolTask):
     family = "retrieval"
     example = "7 5001 2 4200 9 8000 4 6123 -> (9) 8000 (0 0 7) 5001 (4) 6123 (2) 4200 (0 0)"
     is_separated = False
+    answer_filler = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
