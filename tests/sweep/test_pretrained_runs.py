@@ -220,7 +220,8 @@ def test_scores_extensions_and_a_loaded_model_are_the_checkpoints(config, tmp_pa
     np.testing.assert_allclose(model.apply(ids[:6]), logits, atol=1e-4)
     assert model.sample(ids[:6], 3, temperature=0)[0] == logits[-1].argmax()
     assert isinstance(model.sample("", 3), str)
-    assert "ppp" in inspect(out, row["run_id"], only="ppp").summaries
+    summary = inspect(out, row["run_id"], only="frequency_usage").summaries["frequency_usage"]
+    assert "from pair 0: 1, 0.01, 0," in summary
 
 
 @slow

@@ -1,6 +1,7 @@
 """The findings follow from the recorded curves, and those are of the shipped configs."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +10,7 @@ import verdicts
 from claims import CLAIMS, Claim, at, named
 
 from pe_research.analysis import differences
+from pe_research.runs.config import read_config
 from pe_research.sweep.expansion import expand
 
 ROOT = Path(__file__).parents[2]
@@ -60,3 +62,20 @@ def test_the_rule(metric, scores, verdict):
     assert verdicts.verdict(*verdicts.gain(curves, claim)[1:]) == verdict
     with pytest.raises(ValueError, match="missing"):
         verdicts.gain(curves[1:], claim)
+
+
+def test_the_pretrained_page_follows_from_its_curves_which_agree_with_transformers():
+    folder = ROOT / "experiments/pretrained_extensions"
+    script, page = runpy.run_path(str(folder / "summarize.py")), (folder / "README.md").read_text()
+    losses = script["by_position"](folder / "curves.csv")
+    assert script["table"](losses) in page
+    assert set(losses) == {"", *read_config(folder.name).eval.extensions}
+    of_the_library = {
+        "": (3.288, 8.141),
+        "linear(factor=4)": (4.356, 4.498),
+        "dynamic_ntk": (3.463, 3.388),
+        "yarn(factor=4)": (3.439, 3.452),
+    }
+    for name, expected in of_the_library.items():
+        found = losses[name].loc[1025:2048].mean(), losses[name].loc[7169:].mean()
+        assert found == pytest.approx(expected, abs=0.02)
