@@ -17,6 +17,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from pe_research.core import Context, Keys, Queries
@@ -47,7 +48,7 @@ def advanced(state: State, step: Steps) -> State:
 
 
 def delta_rule(steps: Steps) -> Keys:
-    """S_t^T q_t for every token, by one triangular solve for each chunk."""
+    """S_t^T q_t for every token, by inverting one triangular matrix for each chunk."""
     count, heads, width = steps.k.shape
     size = min(_CHUNK, count)
 
@@ -71,12 +72,21 @@ def delta_rule(steps: Steps) -> Keys:
     with jax.default_matmul_precision("highest"):
         overlaps = jnp.tril(beta[..., None] * left * (k @ k.mT), -1)
         targets = beta[..., None] * jnp.concatenate([v, inherited * k], -1)
-        solved = jax.lax.linalg.triangular_solve(
-            overlaps, targets, left_side=True, lower=True, unit_diagonal=True
-        )
+        solved = _inverse(overlaps) @ targets
         parts = q, k, *jnp.split(solved, 2, -1), left, inherited
         _, out = jax.lax.scan(through_chunk, jnp.zeros((heads, width, width)), parts)
     return out.swapaxes(1, 2).reshape(-1, heads, width)[:count]
+
+
+def _inverse(lower: Float[Array, "*B N N"]) -> Float[Array, "*B N N"]:
+    """Of I + `lower`, by joining inverted blocks in pairs. LAPACK's batched solve can deadlock."""
+    index = np.arange(lower.shape[-1])
+    # The size of the smallest diagonal block that holds both indices is 2 to this power.
+    level = np.frexp(index[:, None] ^ index)[1]
+    inverse = jnp.eye(len(index)) - lower * (level == 1)
+    for joined in range(2, level.max() + 1):
+        inverse -= inverse @ (lower * (level == joined)) @ inverse
+    return inverse
 
 
 class GatedDeltaNet(nn.Module):

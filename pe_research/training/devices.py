@@ -98,6 +98,10 @@ class Program:
         self.bytes_needed = usage.temp_size_in_bytes + usage.argument_size_in_bytes if usage else 0
         fitting = budget.memory / max(1, self.bytes_needed)
         self._threads = max(1, int(min(budget.cores, placement.together, fitting)))
+        # A batched LAPACK call waits for tasks in the pool that it runs in, so several at once
+        # can take all of its threads and never end.
+        if self._threads > 1 and 'target="lapack_' in (compiled.as_text() or ""):
+            self._threads = 1
 
     def map(self, *arguments: Iterable[Any]) -> list[Any]:
         """Like the builtin. An accelerator's results come at once, before they are computed."""

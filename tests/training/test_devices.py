@@ -1,15 +1,21 @@
 """Several devices give the results of one. Only a new process can have several."""
 
 import json
+import math
 import os
 import subprocess
 import sys
+import types
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pandas as pd
 import pytest
 from tiny import TINY, run_command
 
 from pe_research.sweep import run_sweep
+from pe_research.training.devices import DeviceBudget, Program
 
 FOUR = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 COMPARE = """
@@ -65,3 +71,11 @@ def test_a_sweep_on_four_devices_agrees_with_one(tmp_path):
     for name in ("curves.csv", "training.csv"):
         one, four = (pd.read_csv(tmp_path / folder / name) for folder in ("one", "four"))
         pd.testing.assert_frame_equal(four, one, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("function", "threads"), [(jnp.linalg.inv, 1), (jnp.tanh, 2)])
+def test_programs_that_call_lapack_never_run_side_by_side(function, threads):
+    """They would deadlock."""
+    compiled = jax.jit(function).lower(np.ones((64, 32, 32), np.float32)).compile()
+    placement = types.SimpleNamespace(together=2)
+    assert Program(compiled, placement, DeviceBudget(math.inf, cores=2))._threads == threads

@@ -44,7 +44,8 @@ class DirectionalWalk(nodes.GraphEncoding):
 
     def features(self, ctx: Context) -> Float[Array, "N N F"]:
         edges = nodes.adjacency(ctx)
-        return jnp.concatenate([self.walks(edges), self.walks(edges.T)], -1)
+        # In one call, since two of LAPACK's side by side can deadlock on a CPU.
+        return jnp.concatenate(jax.vmap(self.walks)(jnp.stack([edges, edges.T])), -1)
 
     def init(self, key: PRNGKeyArray, dims: Dims) -> Params:
         first = nodes.init_dense(key, "in", 2 * (self.steps + 1), _HIDDEN)
