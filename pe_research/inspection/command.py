@@ -19,7 +19,7 @@ from pe_research.core.options import convert
 from pe_research.core.resolution import Resolution
 from pe_research.errors import UsageError, unknown
 from pe_research.inspection.loading import load_with_tests
-from pe_research.inspection.reader import Reader
+from pe_research.inspection.reader import EXAMPLES, FEWEST_EXAMPLES, Reader
 from pe_research.training.recipe import InputSize, Recipe
 from pe_research.workdir.folder import Folder
 from pe_research.workers.compile_cache import use_compile_cache
@@ -75,7 +75,8 @@ def inspect(
     recipe = model._recipe
     size = _size(recipe, length, resolution)
     use_compile_cache()
-    reader = Reader(recipe, model._model, model.weights, model._random_positions, size)
+    count = FEWEST_EXAMPLES if recipe.from_checkpoint else EXAMPLES
+    reader = Reader(recipe, model._model, model.weights, model._random_positions, size, count)
     subject = Subject(reader, tests)
     findings, skipped = diagnose(
         subject, [n for n in DIAGNOSTICS if n in (only or offered(subject))]

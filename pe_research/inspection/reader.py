@@ -16,6 +16,7 @@ from pe_research.training.data import per_example, some
 from pe_research.training.recipe import InputSize, Recipe
 
 EXAMPLES = 384
+FEWEST_EXAMPLES = 32  # For a checkpoint, whose hidden states would otherwise fill the memory.
 MOST_ROWS = 128
 _TOKENS_AT_ONCE = 2048
 _MOST_AT_ONCE = 16
