@@ -26,7 +26,7 @@ class Dims(Options):
 
     width: Count
     heads: Count
-    head_width: Natural = 0  # 0 stands for width / heads.
+    head_size: Count | None = None  # Sets `head_width`, if that is not width / heads.
     layers: Count = 1
     causal: bool = False
     prefix_lm: bool = False  # Whether a causal model sees the whole prompt from every token.
@@ -42,9 +42,12 @@ class Dims(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.width % self.heads and not self.head_width:
+        if self.width % self.heads and not self.head_size:
             raise UsageError(f"width ({self.width}) must be a multiple of heads ({self.heads}).")
-        object.__setattr__(self, "head_width", self.head_width or self.width // self.heads)
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.width // self.heads
 
     @property
     def attention_width(self) -> int:

@@ -57,9 +57,11 @@ def snapshot(unit: Unit) -> Snapshot:
 
     points = _points(curves, labels, settings)
     is_final = points.step == settings["train.steps"]
+    so_far = points[~is_final & points.on_curve & (points.axis2 != "length")]
+    training_so_far, so_far = (_until_a_stop(table, runs, labels) for table in (training, so_far))
     early = [
-        *_training_rows(training, runs, labels, settings["train.steps"]),
-        *_early_score_rows(points[~is_final & points.on_curve & (points.axis2 != "length")]),
+        *_training_rows(training_so_far, runs, labels, settings["train.steps"]),
+        *_early_score_rows(so_far),
     ]
     final = list(_final_score_rows(points[is_final]))
     # Lengths are scored longest first, and a curve should arrive from left to right.
@@ -80,6 +82,12 @@ def snapshot(unit: Unit) -> Snapshot:
         rows={row.id: row for row in early + final},
         ready=[row.id for row in ready],
     )
+
+
+def _until_a_stop(table: pd.DataFrame, runs: pd.DataFrame, labels: pd.Series) -> pd.DataFrame:
+    """A mean over seeds would fall when the best of them reached `train.stop_at`."""
+    first = runs.stopped_at.astype(float).groupby(runs.run_id.map(labels)).min()
+    return table[~(table.step > table.run_id.map(labels).map(first).astype(float))]
 
 
 def _points(curves: pd.DataFrame, labels: pd.Series, settings: Flat) -> pd.DataFrame:

@@ -140,17 +140,14 @@ class ModelSettings(Options):
         return self.dropout if option is None else option
 
     def without_dropout(self) -> Self:
-        own = {name: None for name in _DROPOUTS if getattr(self.design, name)}
-        return self._with_block(own, dropout=0.0)
+        own: Any = {name: 0.0 for name in _DROPOUTS if getattr(self.design, name)}
+        design = dataclasses.replace(self.design, **own)
+        return dataclasses.replace(self, dropout=0.0, block=design.spec, _design=design)
 
     def resized(self, layers: int, width: int) -> Self:
-        """A smaller model for trials, which keeps recurrent layers only at its full depth."""
-        plain = {name: getattr(Block, name) for name in vars(Block()) if name.startswith("delta_")}
-        return self._with_block({} if layers == self.layers else plain, layers=layers, width=width)
-
-    def _with_block(self, options: dict[str, Any], **changes: Any) -> Self:
-        design = dataclasses.replace(self.design, **options)
-        return dataclasses.replace(self, block=design.spec, _design=design, **changes)
+        """A smaller model for trials. A hybrid keeps its depth, since its block names layers."""
+        is_hybrid = self.design.delta_layers not in ((), "all")
+        return dataclasses.replace(self, layers=self.layers if is_hybrid else layers, width=width)
 
     @functools.cached_property
     def dims(self) -> Dims:
@@ -158,7 +155,7 @@ class ModelSettings(Options):
         dims = Dims(
             width=self.width,
             heads=1 if is_field else self.heads,
-            head_width=self.head_width or 0,
+            head_size=self.head_width,
             layers=self.layers,
             causal=self.kind == "decoder",
             prefix_lm=self.prefix_lm,

@@ -32,12 +32,12 @@ def with_block_resolved(settings: Flat) -> Flat:
     return settings | {"model.block": block.spec, "model.norm": norm}
 
 
-def with_steps_of_epochs(settings: Flat) -> Flat:
+def with_steps_of_epochs(settings: Flat, has_steps: bool) -> Flat:
     epochs, examples = settings["train.epochs"], settings["train.examples"]
     if not (epochs and examples):
         return settings
     steps = math.ceil(round(epochs * examples) / settings["train.batch_size"])
-    if settings["train.steps"] not in (DEFAULTS["train.steps"], steps):
+    if has_steps and settings["train.steps"] != steps:
         raise UsageError(
             f"train.epochs ({epochs:g}) comes to {steps:,} steps, and train.steps is "
             f"{settings['train.steps']:,}. Keep one."

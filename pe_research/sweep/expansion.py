@@ -87,8 +87,9 @@ def expand(
         shared | {key: value for point in chosen for key, value in point.items()}
         for chosen in itertools.product(*points)
     )
-    runs = [Run(with_steps_of_epochs(with_block_resolved(settings))) for settings in written]
     swept = [key for axis in axes for key in axis]
+    has_steps = "train.steps" in (*flat, *swept)
+    runs = [Run(with_steps_of_epochs(with_block_resolved(each), has_steps)) for each in written]
     runs = with_checkpoints(_without(runs, exclude), {*flat, *swept}, workdir)
     runs = with_parents(runs, workdir)
     _require_distinct(runs)
@@ -102,6 +103,8 @@ def expand(
     resolved |= {f"sweep.{key}": v for axis in axes[:alone] for key, v in axis.items()}
     for name, trees in [("together", axes[alone:]), ("exclude", exclude)]:
         resolved |= {f"sweep.{name}": [nest(tree) for tree in trees]} if trees else {}
+    if not has_steps and any(run.settings["train.epochs"] for run in runs):
+        del resolved["train.steps"]
     if any(map(names_checkpoint, runs)):
         resolved = {key: v for key, v in resolved.items() if key in flat or key not in SUPPLIED}
     return Sweep(nest(resolved), runs, swept, evaluation, engine, wandb)

@@ -1,5 +1,6 @@
 """What a user should hear before a sweep starts, though it is no mistake."""
 
+from pe_research.models import ModelSettings
 from pe_research.runs.extensions import distinct, extended, keeps_first_length
 from pe_research.runs.run import Run
 from pe_research.sweep.additions import lack_additions
@@ -17,6 +18,12 @@ def notes_on(sweep: Sweep, units: list[Unit], pending: list[Unit], others: list[
     recipes = [run.recipe() for run in programs.values()]
     notes += sorted({recipe.task.note for recipe in recipes} - {""})
     notes += inheritance_notes(sweep.runs)
+    notes += dict.fromkeys(
+        f"model.norm is {model.norm!r}, and {model.design.name} has its norms at "
+        f"{model.design.norm_at!r}. For that block as it was published, remove model.norm."
+        for model in (recipe.model_settings for recipe in recipes)
+        if model.norm and model.design.name != ModelSettings.block
+    )
     pretrained = [r for r in sweep.runs if r.parent and r.parent.is_checkpoint]
     if len({r.settings["seed"] for r in pretrained if not r.settings["train.steps"]}) > 1:
         notes.append(

@@ -53,7 +53,8 @@ def _to_predict(recipe: Recipe, example: Example) -> Example:
     if recipe.train.loss_on == "answer":
         return example
     is_filler = ~example.is_trained & ~example.is_known
-    return dataclasses.replace(example, answer_start=jnp.asarray(1), untrained=is_filler)
+    start, known = jnp.asarray(1), example.is_known
+    return dataclasses.replace(example, answer_start=start, untrained=is_filler, given=known)
 
 
 def _share_of_loss(

@@ -107,6 +107,12 @@ def test_curves_over_steps_keep_the_same_lengths_and_seeds(draw):
     assert "1 diverged" in progress.legends[0].get_texts()[0].get_text()
 
 
+def test_the_score_of_an_earlier_checkpoint_is_not_drawn_as_progress(draw):
+    for kept_step, expected in [(100, [0.25, 0.5]), (30, [0.25])]:
+        progress = draw(run({10: 1.0, 20: 0.5}, early={20: 0.25}, kept_step=kept_step))[1][1]
+        assert lines(progress.axes[0]) == [expected]
+
+
 def test_a_second_axis_changes_no_score_or_curve(draw):
     plain = run({10: 1.0, 20: 0.5}, {20: 0.5}, early={20: 0.25})
     made = plain

@@ -21,6 +21,7 @@ from pe_research.models.settings import kinds_for
 from pe_research.runs.plugins import use_plugins
 from pe_research.sweep import check, load, run_sweep
 from pe_research.sweep.expansion import expand
+from pe_research.sweep.notes import notes_on
 from pe_research.training.frozen import unless_frozen
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -255,3 +256,22 @@ def test_a_model_with_neither_attention_nor_an_mlp_can_be_inspected():
     assert "recurrent" in skipped["attention_maps"] and "MLP" in skipped["positional_neurons"]
     found = model.activations([0, 1, 1])
     assert len(found["stream"]) == 2 and not len(found["attention"]) and not len(found["neurons"])
+
+
+@pytest.mark.parametrize(
+    "lines", ["attention_dropout: float = 0.1", "delta_layers: str = 'all'; delta_taps: int = 2"]
+)
+def test_a_block_with_other_defaults_can_be_scored_and_probed(tmp_path, lines):
+    source = PLUGIN.partition("    def forward")[0] + f"    {lines}\n"
+    (tmp_path / "own.py").write_text(source)
+    use_plugins([tmp_path / "own.py"])
+    settings = decoder(block="own").settings.without_dropout().resized(1, 12)
+    assert settings.layers == 1 and not settings.design.attention_dropout
+
+
+def test_a_sweep_says_so_if_a_key_moves_a_published_blocks_norms():
+    def notes(block):
+        sweep = expand(TINY, {"model.block": block, "model.norm": "post"})
+        return " ".join(notes_on(sweep, [], [], []))
+
+    assert "remove model.norm" in notes("llama") and "model.norm" not in notes("study")

@@ -9,6 +9,8 @@ from tiny import TINY, VIT, recipe_of
 
 from pe_research.analysis.metrics import METRICS
 from pe_research.errors import UsageError
+from pe_research.mirror.layout import snapshot
+from pe_research.mirror.names import number
 from pe_research.sweep import evaluate, load, plan, run_sweep
 from pe_research.sweep.expansion import expand
 from pe_research.training.devices import DeviceBudget
@@ -105,6 +107,13 @@ def test_each_member_stops_at_its_first_check_that_reaches_the_score(plain, tmp_
     assert logged[runs.run_id].tolist() == ends.tolist()
     early = table(tmp_path, "curves").query("step < 40")
     assert (early.step < early.run_id.map(runs.set_index("run_id").step)).all()
+
+    # No mean in W&B is over some of the seeds.
+    [unit] = Workdir.open(tmp_path).units()
+    rows = [row for row in snapshot(unit).rows.values() if row.axis == "step"]
+    for rate, end in ends.groupby("learning_rate").min().items():
+        name = f"train/loss_mean/lr={number(rate)},weight_decay=1e-1"
+        assert max(row.x for row in rows if name in row.values) == end
 
 
 @slow

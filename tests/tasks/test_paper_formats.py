@@ -15,6 +15,7 @@ from pe_research.core import Context, UsageError, make_key
 from pe_research.sweep.expansion import expand
 from pe_research.tasks import parse_task
 from pe_research.training.data import some
+from pe_research.training.step import _to_predict
 
 CONFIG = {
     "encoding": "rope",
@@ -159,3 +160,9 @@ def test_a_decoder_never_reads_the_values_that_mqar_asks_for():
     assert example.scored.sum() == 2 and (answer == logits.argmax(-1)).all()
     assert (answered(np.where(example.scored, 3, example.tokens))[0] == logits).all()
     assert (answered(np.where(example.given, 3, example.tokens))[0] != logits).any()
+
+    # With a loss on the prompt too, the prompt is still read.
+    train = dataclasses.replace(recipe.train, loss_on="all")
+    ctx = Context.of(example, model.dims, key=make_key(0), example_key=make_key(0))
+    read = model._input(_to_predict(dataclasses.replace(recipe, train=train), example), ctx)
+    assert (read.keys.ids == np.where(example.scored, 0, example.tokens)).all()

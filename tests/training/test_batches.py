@@ -192,6 +192,6 @@ def test_epochs_set_each_runs_steps():
     assert [run.recipe().train.steps for run in sweep.runs] == [30, 5]
     assert expand(sweep.config).runs == sweep.runs
     with pytest.raises(UsageError, match="comes to 30 steps"):
-        expand(config, {"train.steps": 20})
+        expand(config, {"train.steps": 10_000})
     with pytest.raises(UsageError, match=r"Set train\.examples"):
         expand({"train": {"epochs": 3}})

@@ -20,7 +20,9 @@ _BAND = (
     "Lines: mean over finished seeds. Bands: its 95% t interval. "
     f"Faint lines: each seed, where there are 2 to {_FEW_SEEDS}."
 )
-_ALONE = "Thin lines that end in a dot: seeds that diverged, failed or are unfinished."
+_ALONE = (
+    "Thin lines that end in a dot: seeds that stopped early, diverged, failed or are unfinished."
+)
 
 Curves = dict[Group, pd.DataFrame]  # Seeds by places on the x-axis.
 
@@ -127,6 +129,12 @@ def progress_figure(task: str, styles: Styles, note: str, scores: pd.DataFrame) 
     lines = []
     for group in (group for group in styles if not group.extension):
         own = select(of_runs(scores, group.runs.index), split=scored_on)
+        # The final scores of such runs are of an earlier step than they are filed under.
+        steps = group.runs.reindex(columns=["kept_step", "train.steps"]).astype(float)
+        kept_early = own.index.isin(
+            steps.index[steps["kept_step"] < steps["train.steps"]], "run_id"
+        )
+        own = own[~(kept_early & own.index.get_level_values("final").astype(bool))]
         for protocol, rows in own.groupby("protocol"):
             is_other = protocol != group.protocol
             is_foreign = (is_other and protocol in protocols) or board_of(protocol) != group.board
@@ -183,8 +191,9 @@ def _over_steps(
     axes: Axes, seeds: pd.DataFrame, group: Group, style: Style, metric: Metric
 ) -> bool:
     """True if a seed is unfinished. It is drawn singly, as a mean would jump where it stops."""
-    is_done = group.runs.loc[seeds.index, "status"] == "done"
-    finished = is_done | seeds.index.isin(group.test.index)
+    runs = group.runs.reindex(seeds.index, columns=["status", "stopped_at"])
+    finished = (runs["status"] == "done") | seeds.index.isin(group.test.index)
+    finished &= runs["stopped_at"].isna()
     _band(axes, seeds[finished], style, metric)
     own = {"color": style["color"], "gid": style["gid"]}
     for _, seed in seeds[~finished].iterrows():

@@ -33,7 +33,10 @@ def is_drawing(ctx: Context) -> bool:
 
 
 def prompt_slots(ctx: Context) -> Int[Array, ""]:
-    """A decoder's separator predicts the answer's first token, so it counts with the answer."""
+    """The token that predicts a decoder's first answer token counts with the answer.
+
+    It is the separator, or in a task without one the prompt's last token.
+    """
     return ctx.answer_start - int(ctx.dims.causal)
 
 
