@@ -69,7 +69,7 @@ def with_checkpoints(runs: list[Run], given: Collection[str], own: Workdir | Non
 
 def _open(location: str, recorded: str | None) -> Checkpoint:
     """A folder is taken as it is now, so an edit makes it a new parent."""
-    source = location.removeprefix(CHECKPOINT)
+    source = location.removeprefix(CHECKPOINT).strip().rstrip("/")  # The name is in run ids.
     if expanded(source).is_dir():
         return open_checkpoint(source)
     name, at, pinned = source.partition("@")

@@ -88,6 +88,8 @@ def test_the_checkpoint_supplies_the_model_and_the_resolved_config_means_the_sam
     assert sweep.evaluation.lengths == (8, 16, 32)
     assert expand(json.loads(json.dumps(sweep.config))).runs == sweep.runs
     assert expand(config, {"model.layers": 2, "encoding": ROPE}).runs == sweep.runs
+    completed = {"train.start_from": config["train"]["start_from"] + "/"}
+    assert expand(config, completed).runs[0].id == run.id
     assert plan(config).checkpoint_bytes == 0
 
 
