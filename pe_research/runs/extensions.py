@@ -10,7 +10,9 @@ from pe_research.core import Extension, spec
 from pe_research.core.composition import compose
 from pe_research.core.extension import Fitted, Rereading
 from pe_research.encodings import known_encodings, not_implemented
+from pe_research.encodings.positions.anchor import Anchor
 from pe_research.errors import UsageError
+from pe_research.tasks import TextTask
 from pe_research.training.fitting import check_fit, parts_to_fit
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
@@ -80,6 +82,12 @@ def require_trainable(recipe: Recipe) -> None:
     for part in compose(recipe.encoding).parts:
         if isinstance(part, Fitted):
             part.check_training()
+        task = recipe.task
+        if isinstance(part, Anchor) and isinstance(task, TextTask) and not task.has_start_marker:
+            raise UsageError(
+                f"{part.name} shows the start marker to every document, and {task.spec} has none. "
+                "Give it start_marker=True, or use document_mask."
+            )
         if isinstance(part, Rereading):
             raise UsageError(
                 f"{part.name} is for a trained model, and in training could give the answer away. "

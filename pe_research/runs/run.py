@@ -68,6 +68,7 @@ class Parent:
     other_data: bool = False  # Whether its task's fingerprint differs.
     # If the chain began with a pretrained checkpoint, that one's encoding.
     checkpoint: str = ""
+    request: str = ""  # A digest of what the config said, if the parent has supplied more.
 
     @property
     def is_checkpoint(self) -> bool:

@@ -29,8 +29,8 @@ from pe_research.runs.config import (
 )
 from pe_research.runs.extensions import parse_extension, require_trainable
 from pe_research.runs.run import Run, with_block_resolved, with_steps_of_epochs
-from pe_research.sweep.parents import with_parents
-from pe_research.sweep.pretrained import SUPPLIED, names_checkpoint, with_checkpoints
+from pe_research.sweep.parents import AS_TRAINED, with_parents
+from pe_research.sweep.pretrained import SUPPLIED, with_checkpoints
 from pe_research.tasks import parse_task
 from pe_research.training.frozen import require_groups
 from pe_research.training.recipe import Recipe
@@ -90,8 +90,8 @@ def expand(
     swept = [key for axis in axes for key in axis]
     has_steps = "train.steps" in (*flat, *swept)
     runs = [Run(with_steps_of_epochs(with_block_resolved(each), has_steps)) for each in written]
-    runs = with_checkpoints(_without(runs, exclude), {*flat, *swept}, workdir)
-    runs = with_parents(runs, workdir)
+    runs = with_checkpoints(_without(runs, exclude), said := {*flat, *swept}, workdir)
+    runs = with_parents(runs, said, workdir)
     _require_distinct(runs)
     distinct = {(run.program, run.settings["train.weight_decay"]): run for run in runs}
     recipes = [run.recipe() for run in distinct.values()]
@@ -105,8 +105,9 @@ def expand(
         resolved |= {f"sweep.{name}": [nest(tree) for tree in trees]} if trees else {}
     if not has_steps and any(run.settings["train.epochs"] for run in runs):
         del resolved["train.steps"]
-    if any(map(names_checkpoint, runs)):
-        resolved = {key: v for key, v in resolved.items() if key in flat or key not in SUPPLIED}
+    if any(run.parent and (run.parent.checkpoint or run.parent.request) for run in runs):
+        unsaid = {*SUPPLIED, *AS_TRAINED} - flat.keys()
+        resolved = {key: value for key, value in resolved.items() if key not in unsaid}
     return Sweep(nest(resolved), runs, swept, evaluation, engine, wandb)
 
 

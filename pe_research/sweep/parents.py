@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from pe_research.core.caching import digest
@@ -15,7 +15,9 @@ from pe_research.errors import CodeChanged, UsageError, unknown
 from pe_research.runs.config import RUN_KEYS, TYPES, Flat
 from pe_research.runs.run import START_KEYS, Run
 from pe_research.sweep.inheritance import Candidate, adopted, code_fault, disagreements, parts_in
+from pe_research.sweep.pretrained import continued
 from pe_research.tasks import parse_task
+from pe_research.training.modalities import OF_THE_TRAINED
 from pe_research.workdir.store import Unit, Workdir
 
 _SPECS: dict[str, Callable[[str], Any]] = {"task": parse_task, "encoding": parse_encoding}
@@ -23,17 +25,19 @@ _SPECS: dict[str, Callable[[str], Any]] = {"task": parse_task, "encoding": parse
 _COLUMNS = ("task.data", "train.parent")
 _KEYS = (*(key for key in RUN_KEYS if key not in ("seed", *START_KEYS)), *_COLUMNS)
 _MOST_LISTED = 12
+# A run with no steps takes these from its parent.
+AS_TRAINED = tuple(f"train.{name}" for name in OF_THE_TRAINED)
 
 
-def with_parents(runs: list[Run], own: Workdir | None) -> list[Run]:
-    """`own` is the new runs' workdir, which remembers the parents that it has been given."""
+def with_parents(runs: list[Run], given: Collection[str], own: Workdir | None) -> list[Run]:
+    """`given` holds the keys that the config sets. `own`, its workdir, remembers its parents."""
     for run in runs:
         if run.settings["train.start_where"] and run.settings["train.start_from"] is None:
             raise UsageError("train.start_where needs train.start_from, the workdir to look in.")
     if all(run.parent or run.settings["train.start_from"] is None for run in runs):
         return runs
     planned = {
-        _request(run, unit.plan["canonical"], unit.plan["data"]): run
+        run.parent.request or _request(run, unit.plan["canonical"], unit.plan["data"]): run
         for unit in (own.units(skip_damaged=True) if own else [])
         for run in unit.runs.values()
         if run.parent
@@ -44,7 +48,8 @@ def with_parents(runs: list[Run], own: Workdir | None) -> list[Run]:
     def with_parent(run: Run) -> Run:
         if run.parent or (location := run.settings["train.start_from"]) is None:
             return run
-        earlier = planned.get(_request(run, {key: run.identity[key] for key in _SPECS}, run.data))
+        request = _request(run, {key: run.identity[key] for key in _SPECS}, run.data)
+        earlier = planned.get(request)
         before = earlier.parent if earlier else None
         try:
             matches = _matches(run, candidates(location))
@@ -53,16 +58,33 @@ def with_parents(runs: list[Run], own: Workdir | None) -> list[Run]:
             if candidate.unit not in faults:
                 faults[candidate.unit] = code_fault(candidate)
             is_same = before and known and candidate.code == before.code
-            parent = before if is_same else adopted(run, candidate, memo)
+            whole = Run(_supplied(run.settings, given, candidate))
+            parent = before if before and is_same else adopted(whole, candidate, memo)
+            if whole != run:
+                parent = dataclasses.replace(parent, request=request)
             if (fault := faults[candidate.unit]) and not before:
                 raise CodeChanged(fault)
-            return dataclasses.replace(run, parent=parent, parent_fault=fault)
+            return dataclasses.replace(whole, parent=parent, parent_fault=fault)
         except UsageError:
-            if not before:
+            if not (earlier and before):
                 raise
-            return dataclasses.replace(run, parent=before)
+            return earlier if before.request else dataclasses.replace(run, parent=before)
 
     return list(map(with_parent, runs))
+
+
+def _supplied(asked: Flat, given: Collection[str], candidate: Candidate) -> Flat:
+    """With what the config leaves to the parent."""
+    facts, older = candidate.run.settings, candidate.run.parent
+    settings = continued(asked, given, facts) if older and older.checkpoint else dict(asked)
+    for key in () if asked["train.steps"] else AS_TRAINED:
+        if key in given and asked[key] != facts[key]:
+            raise UsageError(
+                f"{candidate} has {key} = {facts[key]!r}, and with train.steps = 0 it stays so. "
+                f"Remove {key}."
+            )
+        settings[key] = facts[key]
+    return settings
 
 
 def _request(run: Run, specs: Flat, data: str) -> str:

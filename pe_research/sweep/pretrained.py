@@ -22,13 +22,13 @@ _MODEL = tuple(key for key in RUN_KEYS if key.startswith("model."))
 SUPPLIED = (*_MODEL, "encoding", "train.max_length")
 
 
-def names_checkpoint(run: Run) -> bool:
+def _names_checkpoint(run: Run) -> bool:
     return (run.settings["train.start_from"] or "").startswith(CHECKPOINT)
 
 
 def with_checkpoints(runs: list[Run], given: Collection[str], own: Workdir | None) -> list[Run]:
     """`given` holds the keys that the config sets. `own` remembers the revisions it has had."""
-    if not any(map(names_checkpoint, runs)):
+    if not any(map(_names_checkpoint, runs)):
         return runs
     recorded = {
         location: run.parent.revision
@@ -64,7 +64,7 @@ def with_checkpoints(runs: list[Run], given: Collection[str], own: Workdir | Non
             changes[run.program] = new_and_dropped(run, run.recipe().model, shapes, name)
         return Run(run.settings, dataclasses.replace(parent, **changes[run.program]))
 
-    return [started(run) if names_checkpoint(run) else run for run in runs]
+    return [started(run) if _names_checkpoint(run) else run for run in runs]
 
 
 def _open(location: str, recorded: str | None) -> Checkpoint:
@@ -95,6 +95,15 @@ def _settings(asked: Flat, given: Collection[str], checkpoint: Checkpoint) -> Fl
     settings["task"] = _with_tokenizer(asked["task"], name)
     settings["encoding"] = _completed(settings["encoding"], own["encoding"])
     return settings
+
+
+def continued(asked: Flat, given: Collection[str], parent: Flat) -> Flat:
+    """A run that began as a checkpoint supplies the same to the runs that go on from it."""
+    settings = asked | {key: parent[key] for key in SUPPLIED if key not in given}
+    task = parse_task(parent["task"])
+    assert isinstance(task, Text)
+    settings["task"] = _with_tokenizer(asked["task"], task.tokenizer.removeprefix(CHECKPOINT))
+    return settings | {"encoding": _completed(settings["encoding"], parent["encoding"])}
 
 
 def _with_tokenizer(text: str, name: str) -> str:

@@ -93,11 +93,11 @@ class TextTask(Task):
     def tags_of(self, tokens: Int[Array, "T"]) -> dict[str, Int[Array, "T"]]:
         """Tags for a start marker and a window. A slot's depend on no later token.
 
-        The marker is document 0, and a boundary opens the next one. `separator` holds the token's
+        A marker is document 0, and a boundary opens the next one. `separator` holds the token's
         own id where that ends a sentence.
         """
         index = jnp.arange(len(tokens))
-        opens = (tokens == self.boundary) & (index > 0) | (index == 1)
+        opens = (tokens == self.boundary) & (index > 0) | (index == int(self.has_start_marker))
         ends = self.sentence_ends(tokens) | (tokens == self.boundary)
         return {
             "document": jnp.cumsum(opens),

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 
 import manual
 import numpy as np
@@ -105,6 +106,7 @@ def test_the_checkpoint_supplies_the_model_and_the_resolved_config_means_the_sam
         ({"train.start_from": "hf:owner/model@"}, "lacks a revision"),
         ({"task": "parity_check"}, "reads text"),
         ({"task": "text(path='a', tokenizer='other.json')"}, "another tokenizer"),
+        ({"encoding": "anchor+rope"}, "has none. Give it start_marker=True"),
         ({"eval.every": 5}, "eval.every has no effect"),
     ],
 )
@@ -132,8 +134,9 @@ def test_l_is_the_checkpoints_whatever_the_length_of_fine_tuning(config, tmp_pat
     for length in (8, 64):
         (run,) = expand(config, {"train.steps": 5, "train.max_length": length}).runs
         assert with_extension(run.recipe(), "yarn").model.dims.original_length == 16
-    (run,) = expand(config, {"train.start_from": write(tmp_path / "yarn", "llama_yarn")}).runs
-    assert (run.recipe().model.dims.original_length, run.settings["train.max_length"]) == (32, 128)
+    sweep = expand(config, {"train.start_from": write(tmp_path / "yarn", "llama_yarn")})
+    assert sweep.runs[0].recipe().model.dims.original_length == 32
+    assert sweep.evaluation.lengths == (64, 128, 256)
 
 
 def test_several_checkpoints_share_the_lengths_that_all_can_take(config, tmp_path):
@@ -249,6 +252,8 @@ def test_a_window_starts_as_the_tokenizer_starts_a_text(config, tmp_path, tokeni
     (window,) = np.asarray(recipe.validation_batch(20, 1).tokens)
     assert len(window) == 21 and window[bool(first) :].astype(np.uint8).tobytes() in text
     assert first is None or window[0] == first
+    documents = recipe.example_of([5, 6, END, 7], (), 1)[0].tags["document"].tolist()
+    assert documents[:-1] == [0] * bool(first) + [1, 1, 2, 2]
 
 
 @slow
@@ -261,9 +266,10 @@ def test_fine_tuning_starts_from_the_weights_and_can_be_continued(config, tmp_pa
     assert all(np.array_equal(after[name], array) for name, array in before.items())
     assert np.any(after["encoding:layer0:psc.q1"])
 
-    same = {key: v for key, v in model.settings.items() if key.startswith(("model.", "task"))}
-    again = tuning | same | {"encoding": ROPE, "train.start_from": tmp_path / "out"}
+    again = {"train.start_from": tmp_path / "out", "train.steps": 2, "encoding": "rope"}
     (child,) = expand(config, again).runs
+    assert (child.settings["encoding"], child.settings["train.max_length"]) == (ROPE, 24)
+    assert (child.settings["model.block"], child.task.input_vocab) == ("neox", 270)
     assert with_extension(child.recipe(), "ntk").model.dims.original_length == 16
 
 
@@ -294,3 +300,20 @@ def test_the_manuals_example_has_the_losses_of_transformers(tmp_path, monkeypatc
     curves = results.curves.query("metric == 'loss' and axis == 'length' and split == 'test'")
     assert curves.value.tolist() == pytest.approx([2.96525, 3.05977], abs=1e-3)
     assert capsys.readouterr().out.endswith(", the capital of the country, is\n")
+
+
+@slow
+def test_with_no_steps_one_of_our_own_models_keeps_its_training_lengths(tmp_path):
+    config = {"task": "parity_check", "encoding": "rope", "eval": {"lengths": [8], "examples": 4}}
+    config["model"] = {"kind": "decoder", "layers": 1, "width": 8, "heads": 2}
+    training = {"steps": 2, "batch_size": 2, "min_length": 3, "max_length": 6}
+    run_sweep(config | {"train": training}, tmp_path / "base", workers=1)
+    config["train"] = {"steps": 0, "start_from": tmp_path / "base"}
+    run = planned(config, tmp_path / "out")
+    assert list(run.recipe().trained) == [3, 4, 5, 6]
+    assert with_extension(run.recipe(), "yarn").model.dims.original_length == 7
+    assert expand(expand(config).config).runs == [run]
+    with pytest.raises(UsageError, match=r"has train\.max_length = 6"):
+        expand(config, {"train.max_length": 40})
+    shutil.rmtree(tmp_path / "base")
+    assert planned(config, tmp_path / "out").id == run.id

@@ -13,8 +13,9 @@ from pe_research.training.modalities.sequences import SequenceRecipe
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import TrainSettings
 
-# These say which model is scored, the size that counts as its trained one, and its head's size.
-_WITHOUT_STEPS = {"steps", "start_from", "start_where", "max_length", "resolution", "loss_on"}
+# These say which sizes a model was trained at, and the size of its head.
+OF_THE_TRAINED = ("max_length", "min_length", "curriculum", "resolution", "loss_on")
+_WITHOUT_STEPS = {"steps", "start_from", "start_where", *OF_THE_TRAINED}
 
 
 def make_recipe(

@@ -82,8 +82,8 @@ class TextRecipe(HostRecipe):
         """Fewer for a checkpoint, whose windows are costly."""
         if not (self.from_checkpoint and self.pretrain_tokens):
             return super().default_sizes(settings, multiple)
-        first, tuned = self.pretrain_tokens - 1, self.train.max_length * bool(self.train.steps)
-        return [-(-first // 2), first, tuned or first, 2 * max(first, tuned)]
+        longest = max(self.train.max_length, self.pretrain_tokens - 1)
+        return [self.train.max_length, -(-longest // 2), longest, 2 * longest]
 
     def eval_modes(self, size: InputSize, settings: EvalSettings) -> Sequence[Windowing]:
         return settings.windows
