@@ -30,6 +30,7 @@ from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.runs.run import Run
 from pe_research.tasks import FieldTask, Task, parse_task
 from pe_research.tasks.data.files import expanded
+from pe_research.tasks.text.characters import CHARACTERS, Characters
 from pe_research.tasks.text.text import Text
 from pe_research.tasks.text.vocabulary import CHECKPOINT
 from pe_research.training.data import some
@@ -65,6 +66,7 @@ def write_exported(folder: Path, model: TrainedModel, run: Run, extension: str) 
         "extension": extension,
         "random_positions": model._random_positions,
         "sizes": {name: int(getattr(task, name)) for name in _SIZES if hasattr(task, name)},
+        "alphabet": task.alphabet if isinstance(task, Text) else "",
         "check_slots": int(slots),
         "plugins": plugins,
     }
@@ -86,7 +88,10 @@ def load_exported(location: str | Path, plugins: Plugins) -> TrainedModel:
         use_plugins(plugins)
         run, sizes, slots = Run.of(config["run"]), config["sizes"], config["check_slots"]
         extension, random_positions = config["extension"], config["random_positions"]
-        recipe = _recipe(run, folder, {name: int(sizes[name]) for name in _SIZES if name in sizes})
+        known: dict[str, Any] = {name: int(sizes[name]) for name in _SIZES if name in sizes}
+        if alphabet := config.get("alphabet"):
+            known["_vocabulary"] = Characters(alphabet)
+        recipe = _recipe(run, folder, known)
         recipe = with_extension(recipe, extension) if extension else recipe
         check = read_tensors(folder / _CHECK)
         expected, example = check.pop("logits"), _example(check)
@@ -139,20 +144,20 @@ def _write_plugins(folder: Path, recipe: Recipe) -> list[str]:
     return paths
 
 
-def _recipe(run: Run, folder: Path, sizes: dict[str, int]) -> Recipe:
+def _recipe(run: Run, folder: Path, known: dict[str, Any]) -> Recipe:
     task = parse_task(run.settings["task"])
-    if isinstance(task, Text) and task.tokenizer:
+    if isinstance(task, Text) and task.tokenizer not in ("", CHARACTERS):
         prefix = CHECKPOINT * task.tokenizer.startswith(CHECKPOINT)
         task = dataclasses.replace(task, tokenizer=f"{prefix}{folder / _TOKENIZER_FOLDER}")
     recipe = dataclasses.replace(run, settings=run.settings | {"task": task.spec}).recipe()
-    return dataclasses.replace(recipe, task=_without_data(task, sizes))
+    return dataclasses.replace(recipe, task=_without_data(task, known))
 
 
-def _without_data(task: Task, sizes: dict[str, int]) -> Task:
-    """The task with its sizes as constants, so that it has no need to open its data."""
-    members: dict[str, Any] = dict(sizes)
+def _without_data(task: Task, known: dict[str, Any]) -> Task:
+    """The task with what it learns from its data as constants, so that it need not open that."""
+    members: dict[str, Any] = dict(known)
     if isinstance(task, FieldTask):  # An example holds the true values, which no model reads.
-        members["value"] = lambda *_: jnp.zeros(sizes["channels"])
+        members["value"] = lambda *_: jnp.zeros(known["channels"])
     options = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
     return type(type(task).__name__, (type(task),), members)(**options)
 

@@ -17,10 +17,16 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 def tokenizer_files(
-    source: Path | None, start: int, end: int, has_start_marker: bool
+    source: Path | str, start: int, end: int, has_start_marker: bool
 ) -> dict[str, Any]:
-    """JSON by file name. With no `source` the tokens are bytes. Ids that it lacks are added."""
-    parts = json.loads(source.read_text("utf-8-sig")) if source else _of_bytes()
+    """JSON by file name. Ids that the tokenizer lacks are added.
+
+    `source` is its file, or the characters that are its tokens, or empty for bytes.
+    """
+    if isinstance(source, Path):
+        parts = json.loads(source.read_text("utf-8-sig"))
+    else:
+        parts = _of_characters(source) if source else _of_bytes()
     parts |= {"truncation": None, "padding": None, "post_processor": None}
     parts["model"].pop("dropout", None)
     # In order, since the library gives an added token the next id that is free.
@@ -52,6 +58,19 @@ def tokenizer_files(
 
 def _token(parts: dict[str, Any], number: int) -> str | None:
     return library("tokenizers").Tokenizer.from_str(json.dumps(parts)).compile().id_to_token(number)
+
+
+def _of_characters(alphabet: str) -> dict[str, Any]:
+    """Its unknown token is not among them, so another character is an error and is not dropped."""
+    vocab = {character: number for number, character in enumerate(alphabet)}
+    each = {"pattern": {"Regex": r"[\s\S]"}, "behavior": "Isolated", "invert": False}
+    return {
+        "version": "1.0",
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Split", **each},
+        "decoder": {"type": "Fuse"},
+        "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "<|unknown|>"},
+    }
 
 
 def _of_bytes() -> dict[str, Any]:

@@ -85,7 +85,8 @@ def _as_transformers(trained: TrainedModel, folder: Path, target: Path) -> Expor
         config, tensors = converted(model, trained.weights, end)
         if isinstance(task, Text):
             ids = model.blank, task.boundary
-            files = tokenizer_files(task.tokenizer_file, *ids, task.has_start_marker)
+            source = task.tokenizer_file or task.alphabet
+            files = tokenizer_files(source, *ids, task.has_start_marker)
     except UsageError as error:
         return f"it cannot be written for the transformers library: {error}"
 

@@ -247,7 +247,7 @@ def test_real_edits_to_a_fork_and_to_a_file_that_a_plug_in_imports(tmp_path, mon
     )
     assert exit_status == 0 and "0 to do" in said
     for path, old, new in [
-        (fork / "models/block.py", "nn.relu", "nn.gelu"),
+        (fork / "models/parts.py", "nn.relu", "nn.gelu"),
         (tmp_path / "helper.py", "1", "1.5"),
     ]:
         exit_status, said = sweep_after(path, old, new)

@@ -195,3 +195,14 @@ def test_a_folder_in_the_first_native_format_still_loads():
     """`load` compares the logits with those that were stored in it."""
     model = load(Path(__file__).with_name("native_1"))
     assert repr(model) == "<decoder with alibi+learned(max_position=16)>"
+
+
+def test_a_model_of_characters_keeps_its_alphabet_in_both_formats(tmp_path):
+    task = text_task(tmp_path, ", tokenizer='characters'")
+    run = trained(tmp_path, DECODER | SEQUENCES | {"task": task})
+    model, text = load(*run), (tmp_path / "data/corpus.txt").read_text()[:8]
+    ids, expected = list(model._recipe.task.encode(text)), model.apply(text)
+    assert export(*run, tmp_path / "theirs").format == "transformers"
+    assert encode(tmp_path / "theirs", text) == [model._model.blank, *ids]
+    moved = moved_alone(tmp_path, export(*run, tmp_path / "ours", native=True))
+    np.testing.assert_array_equal(load(moved).apply(text), expected)

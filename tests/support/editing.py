@@ -6,18 +6,17 @@ import jax
 import optax
 
 from pe_research.identity import source
-
-_EDITS = {
-    "model": ("flax.linen.relu", jax.nn.gelu),
-    "update": ("optax.adam", lambda rate, *betas, adam=optax.adam: adam(rate, 0.5, betas[1])),
-}
+from pe_research.models import parts
 
 
 def edit(monkeypatch, part=None):
     """Gives the source another digest, and changes the numbers of `part` if one is named."""
     monkeypatch.setattr(source, "_DIGEST", uuid.uuid4().hex)
-    if part:
-        monkeypatch.setattr(*_EDITS[part])
+    if part == "model":
+        monkeypatch.setitem(parts._ACTIVATIONS, "relu", jax.nn.gelu)
+    elif part == "update":
+        adam = optax.scale_by_adam
+        monkeypatch.setattr(optax, "scale_by_adam", lambda _, *others: adam(0.5, *others))
 
 
 def files(folder):

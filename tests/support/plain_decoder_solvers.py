@@ -248,7 +248,7 @@ def key_value(task, prompt, given):
     return marked([word])
 
 
-def first(task, prompt, given):
+def first_bit(task, prompt, given):
     assert set(prompt) <= set("01")
     return marked(prompt[:1])
 
@@ -293,6 +293,6 @@ SOLVERS = {
         *(decimal_addition, decimal_multiplication),
         *(packed_reverse, requested_length, segment_reverse),
         *(flip_flop, selective_copy, counting, a5, n_back, passkey, key_value, frame_lookup),
-        *(first, mqar),
+        *(first_bit, mqar),
     )
 }

@@ -137,14 +137,14 @@ class KeyValue(RetrievalTask):
 
 
 @dataclasses.dataclass(frozen=True)
-class First(SymbolTask):
+class FirstBit(SymbolTask):
     """Repeat the first of n random bits.
 
     FIRST, of Chiang and Cholak (2022), arXiv:2202.12172. An encoder's blank stands for their class
     token, though it comes last.
     """
 
-    name = "first"
+    name = "first_bit"
     family = "retrieval"
     example = "1 0 0 1 0 -> 1"
     symbols = ("0", "1")

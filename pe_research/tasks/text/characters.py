@@ -21,8 +21,8 @@ class Characters:
 
     marker, wants_marker = None, True
 
-    def __init__(self, source: Source) -> None:
-        self._alphabet = alphabet = _alphabet(source)
+    def __init__(self, alphabet: str) -> None:
+        self.alphabet = alphabet
         self._codes, self.boundary = _code_points(alphabet), len(alphabet)
         self.stamp = self.identity = digest([CHARACTERS, alphabet])
         spellings = [*map(str.encode, alphabet), b"\0"]
@@ -30,19 +30,19 @@ class Characters:
         self.ends_sentence = np.array([bool(ENDS_SENTENCE.search(c)) for c in alphabet + "\0"])
 
     def encode(self, text: str) -> Int[np.ndarray, "n"]:
-        if unknown := set(text) - set(self._alphabet):
+        if unknown := set(text) - set(self.alphabet):
             raise UsageError(f"The corpus has no {min(unknown)!r}, so no token does. Remove it.")
         return np.searchsorted(self._codes, _code_points(text))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return "".join(self._alphabet[token] for token in tokens)
+        return "".join(self.alphabet[token] for token in tokens)
 
 
 def _code_points(text: str) -> Int[np.ndarray, "n"]:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def _alphabet(source: Source) -> str:
+def alphabet_of(source: Source) -> str:
     def fill(folder: Path) -> None:
         found: set[str] = set()
         for _, document in source.documents:

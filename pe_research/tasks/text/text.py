@@ -16,7 +16,7 @@ from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.task import Stream, Task
 from pe_research.tasks.text import sources
-from pe_research.tasks.text.characters import CHARACTERS, Characters
+from pe_research.tasks.text.characters import CHARACTERS, Characters, alphabet_of
 from pe_research.tasks.text.corpus import DEFAULT_SHARE, Corpus
 from pe_research.tasks.text.folders import from_files
 from pe_research.tasks.text.reading import with_unix_lines
@@ -92,7 +92,7 @@ class Text(TextTask):
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
         if self.tokenizer == CHARACTERS:
-            return Characters(self._documents())
+            return Characters(alphabet_of(self._documents()))
         return Tokenizer(self.tokenizer, self._revision) if self.tokenizer else Bytes()
 
     @functools.cached_property
@@ -119,6 +119,11 @@ class Text(TextTask):
     @property
     def tokenizer_file(self) -> Path | None:
         return self._vocabulary.file if isinstance(self._vocabulary, Tokenizer) else None
+
+    @property
+    def alphabet(self) -> str:
+        """The tokens, if they are characters."""
+        return self._vocabulary.alphabet if isinstance(self._vocabulary, Characters) else ""
 
     @property
     def ends_sentence(self) -> Bool[np.ndarray, "vocab"]:
