@@ -124,7 +124,8 @@ class TextRecipe(HostRecipe):
             )
         if "validation" in settings.splits and not len(self.task.tokens("validation")):
             raise UsageError(
-                f"{self.task.spec} has no validation text. Set eval.splits to ['test']."
+                f"{self.task.spec} has no validation text. Give it some, or set eval.splits to "
+                "['test'] and choose no checkpoint."
             )
         if self.train.steps and count < self.train.max_length + self._lead:
             raise UsageError(
