@@ -11,8 +11,9 @@ from rich.console import Console
 from pe_research.core.caching import digest
 from pe_research.errors import CodeChanged, UsageError
 from pe_research.identity import migration
-from pe_research.identity.probe import PARTS, Prober, agree, miniature, plain, tests_for
+from pe_research.identity.probe import PARTS, Prober, agree
 from pe_research.identity.source import package_digest, remembered, source_digest
+from pe_research.identity.subjects import miniature, plain, tests_for
 from pe_research.runs.extensions import canonical, with_extension
 from pe_research.runs.plugins import beneath_those_in_use
 from pe_research.runs.run import TRACED_KEYS

@@ -43,11 +43,16 @@ def package_digest() -> str:
     return _DIGEST
 
 
+def plugins_in(recipe: Recipe) -> list[str]:
+    """The modules of the plug-ins that it uses. Each is named after its contents."""
+    parts = [recipe, recipe.task, recipe.model_settings.design, *compose(recipe.encoding).parts]
+    used = {cls.__module__ for part in parts for cls in type(part).__mro__}
+    return [module for module in PLUGINS if module in used]
+
+
 def source_digest(recipe: Recipe) -> str:
     """The package's, then that of any plug-ins in the recipe, and after a / that of their data."""
-    parts = [recipe, recipe.task, recipe.model_settings.design, *compose(recipe.encoding).parts]
-    # A plug-in's module is named after its contents.
-    used = sorted({cls.__module__ for part in parts for cls in type(part).__mro__} & {*PLUGINS})
+    used = sorted(plugins_in(recipe))
     code = package_digest() + (
         f"+{digest([used, *map(IMPORTED_BY_PLUGINS.get, used)])}" if used else ""
     )

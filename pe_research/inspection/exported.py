@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Example, make_key, spec
-from pe_research.core.composition import compose
 from pe_research.errors import CodeChanged, UsageError
+from pe_research.identity.source import plugins_in
 from pe_research.inspection.trained import TrainedModel
 from pe_research.models import Model, Weights
 from pe_research.pretrained.files import (
@@ -133,10 +133,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _write_plugins(folder: Path, recipe: Recipe) -> list[str]:
-    parts = [recipe, recipe.task, recipe.model_settings.design, *compose(recipe.encoding).parts]
-    used = {cls.__module__ for part in parts for cls in type(part).__mro__}
     paths: list[str] = []
-    for module in filter(used.__contains__, spec.PLUGINS):
+    for module in plugins_in(recipe):
         path = f"plugins/{spec.source_file(module).name}"
         paths.append(path.replace("/", f"/{len(paths)}_") if path in paths else path)
         (folder / "plugins").mkdir(exist_ok=True)

@@ -23,7 +23,7 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # The client reads it wh
 CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
 _INDEX = f"{WEIGHTS}.index.json"
 _SHARD = re.compile(r"\w[\w.-]*\.safetensors", re.ASCII)
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def library(name: str) -> Any:
@@ -145,7 +145,7 @@ def locate(name: str, revision: str | None) -> Files:
                 "Restore them, or ask for no revision."
             )
         return folder
-    if path.exists() or not _HUB_NAME.fullmatch(name):
+    if path.exists() or not HUB_NAME.fullmatch(name):
         raise UsageError(
             f"{name!r} is neither a folder nor a name on the Hugging Face Hub. Give the folder "
             f"that holds {CONFIG}, or a name such as EleutherAI/pythia-70m."

@@ -12,8 +12,8 @@ from checkpoints import VARIANTS, checkpoint_logits, tensors_for, write_checkpoi
 from corpora import BPE, prose, saved
 
 from pe_research.errors import UsageError
-from pe_research.identity.probe import miniature
-from pe_research.identity.probe import tests_for as probed_tests
+from pe_research.identity.subjects import miniature
+from pe_research.identity.subjects import tests_for as probed_tests
 from pe_research.pretrained import open_checkpoint
 from pe_research.runs.extensions import with_extension
 from pe_research.sweep import evaluate, inspect, load, plan, run_sweep

@@ -28,7 +28,7 @@ from corpora import (
 from pictures import write
 
 from pe_research.errors import UsageError
-from pe_research.identity import probe
+from pe_research.identity import probe, subjects
 from pe_research.sweep.expansion import expand
 from pe_research.tasks import TextTask
 from pe_research.tasks.text import sources, splitting
@@ -178,7 +178,7 @@ def test_sentence_marks_change_no_id_and_only_the_probes_of_methods_that_use_the
         sweep = expand(TINY, changes | {"eval.tokens": 18})
         now = sweep.runs[0].recipe()
         before = dataclasses.replace(now, task=AsciiMarksOnly(path=task.path))
-        tests = probe.tests_for(now, sweep.evaluation)
+        tests = subjects.tests_for(now, sweep.evaluation)
         assert (probe.Prober(now, tests).data() != probe.Prober(before, tests).data()) == uses_them
 
 

@@ -11,7 +11,7 @@ from tiny import TINY, members_of, recipe_of
 
 from pe_research.core import make_key
 from pe_research.errors import UsageError
-from pe_research.identity import probe
+from pe_research.identity import probe, subjects
 from pe_research.sweep.expansion import expand
 from pe_research.training.devices import DeviceBudget
 from pe_research.training.optimizer import optimizer, schedule
@@ -194,7 +194,7 @@ def test_refusals(settings, message):
 
 
 def probed(recipe):
-    return probe.Prober(recipe, probe.tests_for(recipe, EvalSettings(lengths=(6,)))).measure(
+    return probe.Prober(recipe, subjects.tests_for(recipe, EvalSettings(lengths=(6,)))).measure(
         "update"
     )
 

@@ -13,6 +13,7 @@ from jaxtyping import Int
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.pretrained import Checkpoint, open_checkpoint
+from pe_research.pretrained.files import HUB_NAME, TOKENIZER
 from pe_research.pretrained.tokenizer import BYTE_OF
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.text.characters import Characters
@@ -20,8 +21,6 @@ from pe_research.tasks.text.sentences import ENDS_SENTENCE, token_tails
 
 CHECKPOINT = "hf:"  # Before the name or the folder of a pretrained model.
 
-_FILE = "tokenizer.json"
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _ONE_BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -67,8 +66,8 @@ class Tokenizer:
             self._compiled = tokenizers.Tokenizer.from_str(json.dumps(parts)).compile()
         except (OSError, ValueError) as error:
             raise UsageError(
-                f"{file} is not a tokenizer ({str(error)[:200]}). Give a {_FILE} that the library "
-                "`tokenizers` has saved."
+                f"{file} is not a tokenizer ({str(error)[:200]}). Give a {TOKENIZER} that the "
+                "library `tokenizers` has saved."
             ) from None
         self._count = count = max(self._compiled.get_vocab().values(), default=0) + 1
         tokens = [self._compiled.id_to_token(number) or "" for number in range(count)]
@@ -166,23 +165,23 @@ def _end_of_text(checkpoint: Checkpoint, count: int) -> int:
 def _file(name: str) -> Path:
     path = expanded(name)
     is_in_a_folder = "/" in name and path.parent.exists()
-    if path.exists() or path.suffix == ".json" or is_in_a_folder or not _HUB_NAME.fullmatch(name):
-        if not (file := path / _FILE if path.is_dir() else path).is_file():
+    if path.exists() or path.suffix == ".json" or is_in_a_folder or not HUB_NAME.fullmatch(name):
+        if not (file := path / TOKENIZER if path.is_dir() else path).is_file():
             raise UsageError(
-                f"There is no file {file.absolute()}. As tokenizer, give a {_FILE}, its folder, or "
-                "a name on the Hugging Face Hub."
+                f"There is no file {file.absolute()}. As tokenizer, give a {TOKENIZER}, its "
+                "folder, or a name on the Hugging Face Hub."
             )
         return file
 
     import huggingface_hub as hub
 
     # The copy on disk comes first, so that a change on the Hub cannot reach a sweep halfway.
-    if isinstance(cached := hub.try_to_load_from_cache(name, _FILE), str):
+    if isinstance(cached := hub.try_to_load_from_cache(name, TOKENIZER), str):
         return Path(cached)
     try:
-        return Path(hub.hf_hub_download(name, _FILE))
+        return Path(hub.hf_hub_download(name, TOKENIZER))
     except Exception as error:  # Its text could hold the password of a proxy.
         raise UsageError(
             f"The tokenizer {name} is not on disk, and the Hugging Face Hub did not give its "
-            f"{_FILE} ({type(error).__name__}). Check the name and the network, or give a file."
+            f"{TOKENIZER} ({type(error).__name__}). Check the name and the network, or give a file."
         ) from None
