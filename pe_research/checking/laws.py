@@ -318,7 +318,7 @@ LAWS: dict[str, Callable[[Subject], str | None]] = {
     "every parameter learns": parameters_get_gradients,
     "bfloat16": bfloat16_keeps_positions,
 }
-# Blocks run only in our own models, which put all padding last.
+# Blocks are tried with dropout, whose masks follow the slots. Our models put all padding last.
 BLOCK_LAWS = {law: test for law, test in LAWS.items() if law != "padding anywhere"} | {
     "every parameter learns": functools.partial(parameters_get_gradients, folder=r"block\d+/")
 }

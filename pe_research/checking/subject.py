@@ -125,7 +125,7 @@ class Subject:
             named += [layer + 1 for layer in recurrent]  # With attention after them.
         sizes: Any = {"layers": 1 + max([1, *named]), "width": 32, "heads": 4}
         settings = ModelSettings(kind=kind, **(sizes | {"dropout": self.dropout} | model))
-        self.recipe = self.make_recipe(settings)
+        self.recipe = self.make_recipe(settings if settings.dropout else settings.without_dropout())
         self.model, self.slots = self.recipe.model, self.recipe.answer_slots(self.size)
         self.moved = hasty_jit(self.moved_logits)
         self._arranged = hasty_jit(self._arranged_logits)

@@ -111,7 +111,7 @@ def test_a_block_obeys_the_laws(block):
     [
         ("path(forget_gate=True)", {"block": "llama", "kv_heads": 2, "head_width": 12}),
         ("transformer_xl", {"block": "t5", "kv_heads": 1, "head_width": 12}),
-        ("learned", {"block": "gpt2(norm_at='both', qk_norm=True)", "dropout": 0.2}),
+        ("learned", {"block": "gpt2(norm_at='both', qk_norm=True, mlp_dropout=0.2)"}),
         ("anchor+peg+tape", {"block": HYBRID}),
         ("t5+cable+rope", {"block": "neox", "prefix_lm": True}),
     ],
