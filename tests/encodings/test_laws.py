@@ -154,7 +154,8 @@ def test_hooks_work_in_another_model_under_jit_vmap_grad_and_pmap(spec):
 )
 def test_a_method_reads_positions_where_it_says_it_does(name):
     """`reads` decides which compositions are refused as having no effect."""
-    subject, encoding = with_reader(name)
+    # No stretch moves position 0.
+    subject, encoding = with_reader("marked(position=1)" if name == "marked" else name)
     tree, xs = perturbed(subject), inputs(subject)
     stretched = jax.jit(
         lambda by: own_layer(subject, Stretched(encoding.parts, by))(tree, xs[0, 0])

@@ -5,6 +5,7 @@ Chiang and Cholak use it to show that a model can fail at longer lengths though 
 
 import dataclasses
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pe_research.core import Context, Encoding, Natural, Params, Setup, UsageError
@@ -27,4 +28,4 @@ class Marked(Encoding):
             raise UsageError(f"marked's position must be below {setup.span}, or no token has it.")
 
     def embed(self, params: Params, x: Float[Array, "Q D"], ctx: Context) -> Float[Array, "Q D"]:
-        return x.at[:, 0].add(ctx.queries.pos[:, 0] == self.position)
+        return x + (ctx.queries.pos == self.position) * (jnp.arange(x.shape[-1]) == 0)
