@@ -9,7 +9,7 @@ from inspected import model_of, subject_of
 from pe_research.errors import UsageError
 from pe_research.inspection.diagnostics import DIAGNOSTICS, diagnose
 from pe_research.inspection.relevance import relevance
-from pe_research.models import block
+from pe_research.models import Block
 
 
 def parts(spec, kind="decoder", **overrides):
@@ -40,8 +40,8 @@ def test_a_hook_with_no_rule_is_named():
 
 
 def test_a_norm_with_no_rule_is_an_error(monkeypatch):
-    monkeypatch.setattr(block, "layer_norm", lambda dtype, name: nn.RMSNorm(name=name))
-    with pytest.raises(UsageError, match="no relevance rule for the RMSNorm norm1"):
+    monkeypatch.setattr(Block, "normalizer", lambda _, dtype, name: nn.GroupNorm(2, name=name))
+    with pytest.raises(UsageError, match="no relevance rule for the GroupNorm norm1"):
         diagnose(subject_of(model_of("alibi")), ["pe_lrp"])
 
 
