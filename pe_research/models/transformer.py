@@ -52,13 +52,14 @@ class Transformer(nn.Module):
         x, cache = run_blocks(
             settings, encoding, tree, x, state, ctx, self.query_block, self.remat, cache, wanted
         )
+        # Only the head's parameters are made here, since `head` also runs outside this module.
         if self.is_initializing() and not (block.tied and self.has_variable("params", "embedding")):
             _head_layer(settings, self.classes)(x)
         elif self.is_initializing() and block.head_bias:
             self.param("head", lambda _: {"bias": jnp.zeros(self.classes)})
-        return x if self.headless else head(
-            settings, self.classes, self.variables["params"], x
-        ), cache
+        if self.headless:
+            return x, cache
+        return head(settings, self.classes, self.variables["params"], x), cache
 
     def embedded(self, ctx: Context) -> Float[Array, "Q D"]:
         """The input of each row. A modality whose inputs are not token ids overrides this."""
