@@ -77,6 +77,10 @@ class Model(abc.ABC):
         return self._symbols if self.marker is None else self.marker
 
     @property
+    def table_rows(self) -> int:
+        return self._symbols + (self.marker is None)
+
+    @property
     def _symbols(self) -> int:
         """The table has a row for each answer token too, if those are read or the head is tied."""
         has_answers = self.settings.kind == "decoder" or self.settings.design.tied
@@ -89,7 +93,7 @@ class Model(abc.ABC):
 
     @property
     def _transformer(self) -> Transformer:
-        sizes = self._symbols + (self.marker is None), self.output_vocab, self.query_block
+        sizes = self.table_rows, self.output_vocab, self.query_block
         return self.module(self.settings, self.encoding, *sizes, self.remat)
 
     def init(self, key: PRNGKeyArray) -> Weights:

@@ -88,9 +88,10 @@ def expand(
         for chosen in itertools.product(*points)
     )
     swept = [key for axis in axes for key in axis]
-    has_steps = "train.steps" in (*flat, *swept)
+    said = {*flat, *swept}
+    has_steps = "train.steps" in said
     runs = [Run(with_steps_of_epochs(with_block_resolved(each), has_steps)) for each in written]
-    runs = with_checkpoints(_without(runs, exclude), said := {*flat, *swept}, workdir)
+    runs = with_checkpoints(_without(runs, exclude), said, workdir)
     runs = with_parents(runs, said, workdir)
     _require_distinct(runs)
     distinct = {(run.program, run.settings["train.weight_decay"]): run for run in runs}

@@ -25,11 +25,9 @@ def weight_bytes(recipe: Recipe) -> int:
     if recipe.model.train_grid:
         return _bytes(jax.eval_shape(lambda: recipe.model.init(make_key(0))))
     model, settings = recipe.model, recipe.model_settings
-    design, rows = settings.design, model.blank + 1
-    if model.marker is not None:
-        rows = max(model.input_vocab, model.output_vocab)
+    design = settings.design
     head = 0 if design.tied else settings.width * model.output_vocab
-    tables = settings.width * rows + head + design.head_bias * model.output_vocab
+    tables = settings.width * model.table_rows + head + design.head_bias * model.output_vocab
     encoding = _encoding_bytes(recipe.encoding, settings.dims)
     return _backbone_bytes(settings) + _FLOAT * tables + encoding
 
