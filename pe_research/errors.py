@@ -14,6 +14,10 @@ class CodeChanged(UsageError):
     """The present code behaves otherwise than that which trained a run."""
 
 
+class StorageError(OSError):
+    """A bucket cannot be reached, or stays busy. Commands exit with 69, and may be run again."""
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended a sweep, which saved its work. Commands exit with 128 plus its number."""
 
