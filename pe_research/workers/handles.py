@@ -15,6 +15,29 @@ from pe_research.workers.worker import Outcome, fail, serve, usable_cores, work_
 
 _BYTES_PER_WORKER = 2e9
 _RESTARTS = 3  # Beyond those that it takes to halve a unit down to one run.
+_REMEDIES = {
+    "cuda": "Check that nvidia-smi lists a GPU and that the `cuda` extra is installed",
+    "tpu": "Check that the `tpu` extra is installed and that no other process has the chips",
+}
+
+
+def require_platform() -> None:
+    """Raises `UsageError` unless JAX starts on the first platform that it was asked for.
+
+    By itself, JAX passes over `cuda` in silence on a machine with no GPU.
+    """
+    if not (asked := jax.config.jax_platforms):  # type: ignore[attr-defined]
+        return
+    first = asked.split(",")[0]
+    try:
+        jax.devices(first)
+    except (RuntimeError, AssertionError) as error:  # The second, if it passed over them all.
+        said = f" JAX said: {str(error).splitlines()[0]}" if str(error) else ""
+        remedy = _REMEDIES.get(first, "Choose from cuda, tpu and cpu")
+        raise UsageError(
+            f"JAX_PLATFORMS is {asked!r}, but JAX cannot start on that here. {remedy}, or set "
+            f"JAX_PLATFORMS=cpu to use the CPU.{said}"
+        ) from None
 
 
 def device_names() -> str:
@@ -26,6 +49,7 @@ def worker_limit(asked: int | None) -> int:
     """One worker drives all accelerators. On a CPU, each core gets one."""
     if asked is not None and asked < 1:
         raise UsageError(f"--workers must be 1 or more, not {asked}.")
+    require_platform()
     if jax.process_count() > 1:
         raise UsageError(
             f"JAX has joined {jax.process_count()} hosts, but workers must be independent. Do not "
