@@ -1,26 +1,35 @@
 """A workdir and its units. No other folder of the package spells the name of one of their files."""
 
+from __future__ import annotations
+
 import dataclasses
 import fnmatch
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
+from etils import epy
 
-from pe_research.core import make_key
+from pe_research import core
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
-from pe_research.models import Weights
 from pe_research.runs.run import Run
-from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
 from pe_research.workdir import records
-from pe_research.workdir.checkpoints import Checkpoints, Stored, in_tree, read_checkpoint
 from pe_research.workdir.folder import Folder, Result
 from pe_research.workdir.lease import Lease, is_live
 from pe_research.workdir.records import File, Plan, Request, Scores, Settings
+
+with epy.lazy_imports():  # `status` reads no arrays, and does not wait for JAX.
+    import jax
+
+    from pe_research.workdir import checkpoints
+
+if TYPE_CHECKING:
+    from pe_research.models import Weights
+    from pe_research.training.recipe import Recipe
+    from pe_research.workdir.checkpoints import Checkpoints, Stored
 
 FORMAT = 2  # Format 1 has no code/ in its units, and is otherwise read as it is.
 _MARKER = "pe_research.json"
@@ -52,8 +61,6 @@ class Unit:
         self.failed = File[records.Failure](folder, "failed.json")
         self.split = File[records.Split](folder, "split.json")
         self.running = File[records.Beat](folder, "running.json")
-        self.checkpoints = Checkpoints(folder / "checkpoints")
-        self.weights = Checkpoints(folder / "weights")
 
     def __str__(self) -> str:
         settings = self.first_run.settings
@@ -114,21 +121,29 @@ class Unit:
 
     # Results.
 
+    @functools.cached_property
+    def checkpoints(self) -> Checkpoints:
+        return checkpoints.Checkpoints(self.folder / "checkpoints")
+
+    @functools.cached_property
+    def weights(self) -> Checkpoints:
+        return checkpoints.Checkpoints(self.folder / "weights")
+
     @property
     def weights_file(self) -> str:
         """The final weights' path in the workdir."""
         return f"units/{self.id}/weights/{self.first_run.settings['train.steps']}.zip"
 
     def final_weights(self) -> Stored | None:
-        return read_checkpoint(self.workdir.folder, self.weights_file)
+        return checkpoints.read_checkpoint(self.workdir.folder, self.weights_file)
 
     def weights_of(self, member: int, saved: Stored, recipe: Recipe) -> Weights:
         """Stacked, as a population of one. Raises `ValueError` if they do not fit the model."""
         one = jax.eval_shape(
-            lambda: jax.tree.map(lambda a: a[None], recipe.model.init(make_key(0)))
+            lambda: jax.tree.map(lambda a: a[None], recipe.model.init(core.make_key(0)))
         )
         own = {name: array[member : member + 1] for name, array in saved.arrays.items()}
-        return in_tree(own, one, self.folder)
+        return checkpoints.in_tree(own, one, self.folder)
 
     def score_file(self, step: int, label: str, is_extended: bool = False) -> File[Scores]:
         return File(self.folder, f"scores/{step}-{label}{_EXTENDED if is_extended else '.json'}")

@@ -11,20 +11,13 @@ from pe_research.core.resolution import shape_of
 from pe_research.runs.config import RUN_KEYS
 from pe_research.runs.run import START_KEYS
 from pe_research.workdir.records import Training
+from pe_research.workdir.run_rows import SHORT_NAMES, run_rows
 from pe_research.workdir.store import Unit, visit
 
-# Settings whose columns go by a short name. The others keep their dotted keys.
-_SHORT = {
-    "task": "task",
-    "model.kind": "model",
-    "encoding": "encoding",
-    "seed": "seed",
-    "train.learning_rate": "learning_rate",
-}
-_OTHER_SETTINGS = [key for key in RUN_KEYS if key not in (*_SHORT, *START_KEYS)]
+_OTHER_SETTINGS = [key for key in RUN_KEYS if key not in (*SHORT_NAMES, *START_KEYS)]
 _OTHER_SETTINGS += ["train.parent"]  # Named as a setting is, so that unlike parents are not pooled.
 _RUN_COLUMNS = [
-    "run_id", "status", *_SHORT.values(), "step", "diverged_at", "error", "scored", "metric",
+    "run_id", "status", *SHORT_NAMES.values(), "step", "diverged_at", "error", "scored", "metric",
     "chance", *_OTHER_SETTINGS, "task.data", "parent_id", "unit", "population", "devices",
     "versions", "revision", "code", "left_out", "kept_step", "kept_score", "stopped_at",
 ]  # fmt: skip
@@ -36,59 +29,17 @@ _CURVE_COLUMNS = [
 
 
 def runs_table(units: list[Unit], thorough: bool = False) -> pd.DataFrame:
-    rows = [row for _, rows in visit(lambda u: _run_rows(u, thorough), units) for row in rows]
-    table = pd.DataFrame(rows, columns=_RUN_COLUMNS)
+    table = pd.DataFrame(run_rows(units, thorough), columns=_RUN_COLUMNS)
     return table.astype(
         dict.fromkeys(["diverged_at", "population", "left_out", "kept_step", "stopped_at"], "Int64")
     )
-
-
-def _run_rows(unit: Unit, thorough: bool) -> Iterable[dict[str, Any]]:
-    scored_with = unit.scored_with(thorough)
-    training, status = unit.training.read(), unit.status_given(scored_with)
-    history = training.get("history", []) if training else []
-    failure = unit.failed.read() if status == "failed" else None
-    shared = {
-        "step": training["step"] if training else 0,
-        "error": failure["error"] if failure else "",
-        "scored": bool(scored_with),  # Even if more has been asked for since.
-        "metric": unit.plan.get("metric", "accuracy"),
-        "chance": unit.plan["chance"],
-        # Named as a setting is, so that runs on different data are never pooled.
-        "task.data": unit.plan.get("data") or None,
-        "left_out": unit.plan.get("left_out"),
-        "unit": unit.id,
-        "population": history[-1]["population"] if history else None,
-        "devices": _in_turn(setup["devices"] for setup in history),
-        "versions": _in_turn(_pairs(setup["versions"]) for setup in history),
-        "revision": _in_turn(setup["revision"] for setup in history),
-        "code": _pairs(unit.plan["code"]),
-    }
-    rows = []
-    ends = training["diverged_at"] if training else [0] * len(unit.runs)
-    kept = training.get("kept") if training else None
-    for member, (run_id, run) in enumerate(unit.runs.items()):
-        row = shared | {_SHORT.get(key, key): value for key, value in run.settings.items()}
-        row |= {"run_id": run_id, "status": status}
-        for key in ("train.only", "train.validate_at"):
-            row[key] = ",".join(map(str, run.settings[key])) or None
-        if run.parent:
-            row |= {"train.parent": run.parent.kin, "parent_id": run.parent.id}
-        if diverged_at := ends[member]:
-            row |= {"status": "diverged", "diverged_at": diverged_at, "step": diverged_at - 1}
-        elif kept and kept["step"][member]:
-            row |= {"kept_step": kept["step"][member], "kept_score": kept["score"][member]}
-            if stopped_at := kept["stopped_at"][member]:
-                row |= {"stopped_at": stopped_at, "step": stopped_at}
-        rows += [] if run_id in unit.repeats else [row]
-    return rows
 
 
 def curves_table(units: list[Unit], runs: pd.DataFrame) -> pd.DataFrame:
     """A row for each run, step, split, length and metric, with every setting that is swept."""
     swept = {key for unit in units for key in unit.plan["swept"]}
     extra = [k for k in [*_OTHER_SETTINGS, "task.data"] if k in swept or _varies(runs[k])]
-    labels = runs[["run_id", *_SHORT.values(), *extra]]
+    labels = runs[["run_id", *SHORT_NAMES.values(), *extra]]
     # A full study has millions of rows, whose text would fill the memory.
     labels = labels.astype(dict.fromkeys(labels.select_dtypes(exclude="number"), "category"))
     row_of = {run_id: row for row, run_id in enumerate(runs.run_id)}
@@ -198,12 +149,3 @@ def _cells(column: pd.Series) -> list[str]:
         texts = list(map(spreadsheet_safe, texts))
         texts = ['"' + t.replace('"', '""') + '"' if set(t) & set(',"\r\n') else t for t in texts]
     return np.array([*texts, ""], object)[codes].tolist()  # A missing value has the code -1.
-
-
-def _in_turn(values: Iterable[str]) -> str:
-    """A run may be resumed on another machine, or with other code."""
-    return "; ".join(dict.fromkeys(values))
-
-
-def _pairs(values: dict[str, str]) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items())
