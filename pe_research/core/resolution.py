@@ -1,12 +1,13 @@
 """The size of an image in pixels, as configs and records write it."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pe_research.core.options import Parsed, Size, convert
 from pe_research.errors import UsageError
 
 Shape = tuple[int, int]  # Height and width, or rows and columns.
+Growth = Literal["resize", "canvas"]  # How a task's images are made larger.
 
 
 def _canonical(value: Any, name: str) -> int | str:

@@ -3,16 +3,15 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, Shaped
 from PIL import Image
 
-from pe_research.core.resolution import Shape
+from pe_research.core.resolution import Growth, Shape
 from pe_research.tasks.task import Stream, Task
 
-Growth = Literal["resize", "canvas"]
 Picture = Shaped[np.ndarray, "height width channels"]
 Originals = tuple[Callable[[list[int]], Iterable[Picture]], Int[np.ndarray, "B labels"]]
 

@@ -1,12 +1,12 @@
 """The `train` and `eval` sections of a config, and the settings that are traced."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, NamedTuple
-
-from jaxtyping import Array, Float, Int
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pe_research.core import (
     Count,
@@ -25,10 +25,13 @@ from pe_research.core.options import (
     convert,
     refuse_options,
 )
-from pe_research.core.resolution import Resolution, shape_of
-from pe_research.tasks import Task
-from pe_research.tasks.image_task import Growth
+from pe_research.core.resolution import Growth, Resolution, shape_of
 from pe_research.training.update_rules import Muon, Rule, canonical_rule, parse_rule
+
+if TYPE_CHECKING:  # A config is checked before JAX is imported.
+    from jaxtyping import Array, Float, Int
+
+    from pe_research.tasks import Task
 
 
 def _names(value: Any, name: str) -> tuple[str, ...]:
