@@ -12,23 +12,21 @@ from pe_research.core.composition import compose
 from pe_research.core.options import convert
 from pe_research.encodings import known_encodings, parse_encoding
 from pe_research.errors import UsageError
-from pe_research.identity.changes import require_same_code, retire_changed_extensions, verdicts
 from pe_research.models.blocks import known_blocks
 from pe_research.runs.config import ConfigSource, shipped_configs
 from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.sweep.expansion import Sweep, expand
-from pe_research.sweep.launching import launch, unfinished
+from pe_research.sweep.launching import checked_report, have_ended, launch, record, unfinished
 from pe_research.sweep.notes import notes_on, notes_on_retired
-from pe_research.sweep.planning import REMEDY, OnChange, record_units
-from pe_research.sweep.reporting import Results, final_report, results_of
+from pe_research.sweep.planning import OnChange
+from pe_research.sweep.reporting import Results, results_of
 from pe_research.sweep.shares import require_rank, share
 from pe_research.sweep.vetting import vet
 from pe_research.tasks import known_tasks, parse_task
-from pe_research.workdir.store import Unit, Workdir
+from pe_research.workdir.store import Workdir
 from pe_research.workers.handles import worker_limit
 
 _READERS = "sinusoidal+alibi"  # They take any positions, at the input and in each layer.
-_ENDED = {"done", "failed"}
 
 
 def run_sweep(
@@ -87,9 +85,7 @@ def _run(
     world_size: int,
     sweep: Sweep,
 ) -> Results:
-    with blaming_plugins():
-        units, others = record_units(sweep, store, changed_code, sources)
-        retired = retire_changed_extensions(units + others)  # The report would pool the others'.
+    units, others, retired = record(sweep, store, changed_code, sources)
     mine = share(units, rank, world_size)
     pending = unfinished(mine)
 
@@ -97,13 +93,9 @@ def _run(
         # A report from a rank that finished early could land on top of the last one's. And when a
         # finished sweep is launched again, one report is enough.
         may_report = bool(pending) or rank == 0
-        if world_size > 1 and not (
-            may_report and {*store.folder.each(Unit.status, units)} <= _ENDED
-        ):
+        if world_size > 1 and not (may_report and have_ended(units)):
             return dataclasses.replace(results_of(mine), reported=False)
-        # Another sweep or another host may have trained some units meanwhile, with other code.
-        require_same_code(verdicts(store.units()), REMEDY)
-        return final_report(store, units)
+        return checked_report(store, units)
 
     taken = f". Rank {rank} of {world_size} takes {len(mine):,}" if world_size > 1 else ""
     counts = f"Runs: {len(sweep.runs):,}. Units: {len(units):,}{taken}"

@@ -1,21 +1,45 @@
-"""What `sweep` and `evaluate` do once their requests are recorded."""
+"""The steps that `sweep`, `work` and `evaluate` share: recording, working and reporting."""
 
 import dataclasses
 from collections.abc import Callable
 
 from rich.console import Console
 
+from pe_research.identity.changes import require_same_code, retire_changed_extensions, verdicts
 from pe_research.mirror import Mirror
 from pe_research.runs.config import WandbSettings
-from pe_research.sweep.reporting import Results
+from pe_research.runs.plugins import blaming_plugins
+from pe_research.sweep.expansion import Sweep
+from pe_research.sweep.planning import REMEDY, OnChange, record_units
+from pe_research.sweep.reporting import Results, final_report
 from pe_research.workdir.store import Unit, Workdir, visit
 from pe_research.workers.handles import device_names
 from pe_research.workers.pool import run_units
 from pe_research.workers.progress import Progress
 
 
+def record(
+    sweep: Sweep, workdir: Workdir, changed_code: OnChange, plugins: dict[str, bytes]
+) -> tuple[list[Unit], list[Unit], list[str]]:
+    """Returns the sweep's units, the others, and the extensions whose scores were retired."""
+    with blaming_plugins():
+        units, others = record_units(sweep, workdir, changed_code, plugins)
+        # The report would pool the others' scores with these.
+        return units, others, retire_changed_extensions(units + others)
+
+
+def checked_report(workdir: Workdir, units: list[Unit]) -> Results:
+    """Another sweep or another host may have trained some units meanwhile, with other code."""
+    require_same_code(verdicts(workdir.units()), REMEDY)
+    return final_report(workdir, units)
+
+
 def unfinished(units: list[Unit]) -> list[Unit]:
     return [unit for unit, status in visit(lambda u: u.status(True), units) if status != "done"]
+
+
+def have_ended(units: list[Unit]) -> bool:
+    return all(status in ("done", "failed") for _, status in visit(Unit.status, units))
 
 
 def launch(

@@ -18,21 +18,25 @@ def require_rank(rank: int, world_size: int) -> None:
         )
 
 
-def share(units: list[Unit], rank: int, world_size: int) -> list[Unit]:
-    """The rank's units, most expensive first.
+def shares(units: list[Unit], world_size: int) -> list[list[Unit]]:
+    """Each rank's units, most expensive first.
 
     Finished units count too. Ranks start at different times, and if each shared out only what it
     found left, some units would fall to nobody.
     """
     costs = {unit.id: _seconds(unit) for unit in units}
     loads = [(0.0, taker) for taker in range(min(world_size, len(units)))]
-    mine = []
+    taken: list[list[Unit]] = [[] for _ in loads]
     for unit in sorted(units, key=lambda unit: (-costs[unit.id], unit.id)):
         load, taker = loads[0]
         heapq.heapreplace(loads, (load + costs[unit.id], taker))
-        if taker == rank:
-            mine.append(unit)
-    return mine
+        taken[taker].append(unit)
+    return taken
+
+
+def share(units: list[Unit], rank: int, world_size: int) -> list[Unit]:
+    """Empty for a rank beyond the number of units."""
+    return shares(units, world_size)[rank] if rank < len(units) else []
 
 
 def _seconds(unit: Unit) -> float:
