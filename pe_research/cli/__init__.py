@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt as stop:
         advice = " To go on from the last checkpoint, run the same command."
-        resumes = {"sweep", "evaluate"} & {*words[:1]}
+        resumes = {"sweep", "evaluate", "work"} & {*words[:1]}
         print(f"\nStopped.{advice if resumes else ''}", file=sys.stderr)
         return 128 + (stop.signal if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:  # As in `pe-research list tasks | head`.

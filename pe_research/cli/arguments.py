@@ -134,7 +134,12 @@ def _parser() -> argparse.ArgumentParser:
         inspect.add_argument(
             flag, action="extend", type=_values, default=[], metavar=metavar, help=what
         )
-    for each in (sweep, evaluate):
+    work = command("work", "Do one rank's part of a sweep that a launcher has planned.")
+    work.add_argument("--assignment", required=True, metavar="FILE", help="written by a launcher")
+    work.add_argument(
+        "--rank", type=int, required=True, metavar="R", help="the share to take, from 0"
+    )
+    for each in (sweep, evaluate, work):
         each.add_argument(
             "--workers", type=int, metavar="N", help="processes on a CPU (default: one a core)"
         )

@@ -16,6 +16,7 @@ from pe_research.analysis.terminal import rank_table
 from pe_research.cli.plan_text import plan_text
 from pe_research.encodings import not_implemented
 from pe_research.errors import UsageError
+from pe_research.sweep.assignments import work
 
 _STATUSES = ("done", "diverged", "running", "failed", "waiting")
 
@@ -36,6 +37,14 @@ def _sweep(arguments: argparse.Namespace) -> int:
     else:
         _print_counts(results.runs)
         print("That is this rank's share. The last rank to finish writes the report.")
+    return 1 if results.failed else 0
+
+
+def _work(arguments: argparse.Namespace) -> int:
+    results = work(arguments.assignment, arguments.rank, arguments.workers)
+    _print_counts(results.runs)
+    if results.reported:
+        print("This was the last worker, and it has written the report.")
     return 1 if results.failed else 0
 
 
@@ -180,6 +189,7 @@ def _print_results(results: sweep.Results, workdir: str) -> None:
 
 COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "sweep": _sweep,
+    "work": _work,
     "plan": _plan,
     "evaluate": _evaluate,
     "status": _status,
