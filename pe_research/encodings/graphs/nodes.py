@@ -49,6 +49,23 @@ def powers(matrix: Float[Array, "N N"], count: int) -> Float[Array, "count N N"]
     return jax.lax.scan(step, matrix, length=count)[1]
 
 
+def orthonormalized(columns: Inexact[Array, "N k"]) -> Inexact[Array, "N k"]:
+    """By Gram-Schmidt, since a GPU's QR takes a batch one matrix at a time.
+
+    Column j becomes the j-th unit vector if nothing is left of it.
+    """
+
+    def add(j: Array, basis: Array) -> Array:
+        column = columns[:, j]
+        for _ in range(2):  # The second pass removes what rounding left of the first.
+            column -= product(basis, product(basis.conj().T, column))
+        length = jnp.linalg.norm(column)
+        unit = jnp.where(length > 0, column / length, jnp.arange(len(column)) == j)
+        return basis.at[:, j].set(unit)
+
+    return jax.lax.fori_loop(0, columns.shape[1], add, jnp.zeros_like(columns))
+
+
 def lowest_eigenpairs(
     matrix: Inexact[Array, "N N"], valid: Bool[Array, "N"], count: int, key: PRNGKeyArray
 ) -> tuple[Float[Array, "count"], Inexact[Array, "N count"]]:
@@ -67,13 +84,9 @@ def lowest_eigenpairs(
         return parts[:, 0] + 1j * parts[:, 1] if jnp.iscomplexobj(matrix) else parts[:, 0]
 
     guides = jax.vmap(noise, out_axes=1)(jnp.arange(kept)).at[:, 0].set(1)
-    mixing, triangle = jnp.linalg.qr(
-        product(vectors.conj().T, guides) * (space[:, None] == space[:kept])
-    )
-    lengths = jnp.diagonal(triangle)
-    phases = jnp.where(lengths == 0, 1, jnp.sign(lengths))
+    mixing = orthonormalized(product(vectors.conj().T, guides) * (space[:, None] == space[:kept]))
     real, missing = jnp.arange(kept) < valid.sum(), (0, count - kept)
-    vectors = product(vectors, mixing) * phases * real
+    vectors = product(vectors, mixing) * real
     return jnp.pad(values[:kept].clip(0) * real, missing), jnp.pad(vectors, [(0, 0), missing])
 
 
