@@ -28,7 +28,6 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="",  # Or Ray reports that its reports are off.
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     XLA_FLAGS=os.environ.get("XLA_FLAGS", "") + _XLA_FLAGS,
-    JAX_DEFAULT_MATMUL_PRECISION="highest",
     OPENBLAS_NUM_THREADS="1",  # Its threads spin while the other tests have the cores.
 )
 # Many tests compile the same program, so all processes and all runs of pytest share one cache.

@@ -30,7 +30,7 @@ def disagreement(unit: Unit, recipe: Recipe, extension: str) -> str:
         return ""
     member = min(alive, key=lambda n: runs[n].settings["train.learning_rate"])
     on_cpus = not accelerators() and all(s["devices"].endswith("cpu") for s in training["history"])
-    # bfloat16 rounds coarsely, and so do an accelerator's float32 products.
+    # bfloat16 rounds coarsely, and so did an accelerator's float32 products in format 1.
     tolerance = 1e-4 if on_cpus and recipe.model_settings.dtype == "float32" else 0.05
     budget = DeviceBudget(math.inf, cores=0 if accelerators() else 1)
 

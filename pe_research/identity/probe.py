@@ -22,6 +22,7 @@ from pe_research.core.attention import Sharpness
 from pe_research.core.caching import digest
 from pe_research.core.composition import compose, params_of, parts_of
 from pe_research.core.extension import Fitted
+from pe_research.core.host import on_the_host
 from pe_research.identity.subjects import plain
 from pe_research.models import Weights
 from pe_research.training.data import batch_at, by_length, some
@@ -69,17 +70,14 @@ class Prober:
         exact = dataclasses.replace(recipe.model_settings, dtype="float32")
         self._recipe, self._tests = dataclasses.replace(recipe, model_settings=exact), tests
         self._sizes = sorted(recipe.tested(tests), key=recipe.tokens)
-        # JAX_PLATFORMS may leave the CPU out.
-        platforms = (jax.config.jax_platforms or "cpu").split(",")  # type: ignore[attr-defined]
-        self._device = jax.local_devices(backend="cpu" if "cpu" in platforms else None)[0]
-        budget = DeviceBudget(math.inf, devices=[self._device], cores=1)
+        budget = DeviceBudget(math.inf, cores=1)
         self._is_lent = population is not None
         self._population = population or Population(
             self._recipe, _member(0), (recipe.trained[-1],), budget
         )
 
     def measure(self, part: str) -> Entries:
-        with jax.default_device(self._device):
+        with on_the_host():
             return getattr(self, part.replace(" ", "_"))()
 
     def declared_version(self) -> Entries:

@@ -172,8 +172,7 @@ def _some_logits(trained: TrainedModel, example: Example, slots: int) -> Float[n
     model = dataclasses.replace(
         model, settings=dataclasses.replace(model.settings, dtype="float32")
     )
-    with jax.default_matmul_precision("highest"):
-        return np.asarray(_logits(model, slots, trained.weights, example))
+    return np.asarray(_logits(model, slots, trained.weights, example))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

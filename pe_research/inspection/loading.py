@@ -17,6 +17,7 @@ from pe_research.training.fitting import extended_weights
 from pe_research.training.recipe import Recipe
 from pe_research.training.settings import EvalSettings
 from pe_research.workdir.store import Unit, Workdir
+from pe_research.workers.handles import require_platform
 
 _MOST_LISTED = 20
 
@@ -43,6 +44,7 @@ def load(
     if extension and not run_id:
         raise UsageError("An extension needs a run id. For an export, give it to `export`.")
     if not run_id:
+        require_platform()
         return load_exported(workdir, plugins)
     return load_with_tests(workdir, run_id, extension)[0]
 
@@ -51,6 +53,7 @@ def load_with_tests(
     workdir: str | Path, run_id: str, extension: str
 ) -> tuple[TrainedModel, EvalSettings]:
     """`load`, and how the run was last asked to be scored."""
+    require_platform()
     unit = unit_with(Workdir.open(workdir), run_id)
     run, request = unit.runs[run_id], unit.request
     use_plugins((), unit.workdir.read_plugins(unit.plugins()))

@@ -14,6 +14,7 @@ from pe_research.core.options import convert
 from pe_research.inspection.activations import PUBLIC, activations
 from pe_research.models import Model, Weights
 from pe_research.models.answering import Decoder, likeliest
+from pe_research.models.precision import products
 from pe_research.training.recipe import Prompt, Recipe
 
 _QUERY_BLOCK = 256
@@ -96,14 +97,16 @@ def _context(model: Model, random_positions: bool, example: Example) -> Context:
 def _logits(
     model: Model, random_positions: bool, slots: int, weights: Weights, example: Example
 ) -> Float[Array, "slots classes"]:
-    return model.logits(weights, example, _context(model, random_positions, example), slots)
+    with products(model.settings):
+        return model.logits(weights, example, _context(model, random_positions, example), slots)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _activations(
     model: Model, random_positions: bool, weights: Weights, example: Example
 ) -> dict[str, Array]:
-    found = activations(model, weights, example, _context(model, random_positions, example))
+    with products(model.settings):
+        found = activations(model, weights, example, _context(model, random_positions, example))
     return {name: found[name] for name in PUBLIC}
 
 
@@ -125,6 +128,7 @@ def _continued(
         return likeliest(logits + temperature * noise)
 
     ctx = _context(model, random_positions, example)
-    return model.generate(
-        weights, ctx, first, choose, lambda ids: recipe.retagged(ids, example.tags)
-    )
+    with products(model.settings):
+        return model.generate(
+            weights, ctx, first, choose, lambda ids: recipe.retagged(ids, example.tags)
+        )

@@ -18,6 +18,7 @@ from pe_research.core.extension import Rereading
 from pe_research.core.taps import Point, Recorder
 from pe_research.models.ensemble import Ensembled, ensemble_in
 from pe_research.models.layer import require_mlp
+from pe_research.models.precision import products
 from pe_research.models.settings import ModelSettings
 from pe_research.models.transformer import Cache, Transformer, head
 
@@ -166,9 +167,10 @@ class Model(abc.ABC):
 
         def attention(changed: Context) -> Float[Array, "L K"]:
             recorder = Recorder({})
-            network.apply(fixed, changed.replace(_tap=recorder))
-            calls: list[Call] = recorder.seen["attention"]
-            rows = [stages(call.row(ctx.answer_start - 1)).weights for call in calls]
+            with products(exact):
+                network.apply(fixed, changed.replace(_tap=recorder))
+                calls: list[Call] = recorder.seen["attention"]
+                rows = [stages(call.row(ctx.answer_start - 1)).weights for call in calls]
             return jnp.stack(rows).mean(1)[:, 0]
 
         for part in () if ctx.is_reread else parts_of(self.encoding, Rereading):

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from pe_research.core.host import on_the_host
 from pe_research.errors import UsageError
 from pe_research.runs.config import ConfigSource
 from pe_research.runs.extensions import extended
@@ -15,7 +16,7 @@ from pe_research.sweep.planning import group
 from pe_research.sweep.trial import Trial, compile_trial, require_compiler
 from pe_research.training.buckets import CORE_FLOPS
 from pe_research.training.cost import Cost, unit_cost
-from pe_research.training.memory import scoring_bytes, training_bytes, weight_bytes
+from pe_research.training.memory import run_bytes, training_bytes, weight_bytes
 from pe_research.training.targets import Target
 from pe_research.workers.job import CURVE_POINTS
 
@@ -44,7 +45,8 @@ class Plan:
     units: int
     training_compiles: int
     scoring_compiles: int
-    run_memory_bytes: int  # The most that one run needs, to train or to be scored.
+    least_memory_bytes: int  # What must fit: one run that saves all the memory it can.
+    run_memory_bytes: int  # The most that one run needs, to train or to be scored, saving none.
     unit_memory_bytes: int  # The most that a unit needs, with all its members at once.
     disk_bytes: int  # The finished workdir.
     checkpoint_bytes: int  # More, for each unit while it trains.
@@ -60,6 +62,7 @@ class _Kind:
     units: int
     cost: Cost
     memory: float  # For a run.
+    least_memory: float
     weights: int  # For a run.
     disk: int
     figures: int  # Shared with the other kinds of its task.
@@ -69,6 +72,7 @@ class _Kind:
         return self.units * (self.cost.training + self.cost.scoring)
 
 
+@on_the_host()
 def plan(
     config: ConfigSource,
     overrides: Mapping[str, Any] | None = None,
@@ -108,6 +112,7 @@ def plan(
         units=sum(kind.units for kind in kinds),
         training_compiles=len(training),
         scoring_compiles=len(scoring),
+        least_memory_bytes=int(max(kind.least_memory for kind in kinds)),
         run_memory_bytes=int(max(kind.memory for kind in kinds)),
         unit_memory_bytes=int(max(kind.memory * len(kind.runs) for kind in kinds)),
         disk_bytes=sum(figures.values()) + sum(kind.disk for kind in kinds),
@@ -132,7 +137,8 @@ def _kind(runs: list[Run], units: int, sweep: Sweep) -> _Kind:
         runs=runs,
         units=units,
         cost=cost,
-        memory=max(training_bytes(recipe), scoring_bytes(recipe, sweep.evaluation)),
+        memory=run_bytes(recipe, sweep.evaluation),
+        least_memory=run_bytes(recipe, sweep.evaluation, least=True),
         weights=weights,
         disk=units
         * (_FOR_A_UNIT + len(runs) * (_FOR_A_RUN + weights + curve + cost.scores * score)),

@@ -19,9 +19,11 @@ from pe_research.errors import UsageError
 from pe_research.runs.config import EngineSettings
 from pe_research.runs.plugins import Plugins, blaming_plugins, use_plugins
 from pe_research.runs.run import Run
+from pe_research.training.buckets import training_buckets
 from pe_research.training.devices import USABLE_SHARE, DeviceBudget, is_out_of_memory
 from pe_research.training.memory import traced_training_bytes
 from pe_research.training.population import Population
+from pe_research.training.step_options import StepOptions
 from pe_research.training.targets import Target, collectives, largest_population
 from pe_research.workdir.members import members_of
 from pe_research.workers.children import command, on_the_cpu
@@ -46,6 +48,7 @@ class Trial:
     encoding: str
     members: int
     population: int  # Members at a time on one host, filler included.
+    micro_batch: int | None  # The examples at a time, if a whole batch does not fit.
     bytes_per_chip: int
     allowed_bytes_per_chip: int
     largest_population: int  # On one host. 0 if one member exceeds what is allowed.
@@ -123,12 +126,9 @@ def serve(answer_file: str) -> None:
 def _compile(run: Run, members: int, target: Target, engine: EngineSettings) -> Trial:
     recipe, task, encoding = run.recipe(), run.settings["task"], run.settings["encoding"]
     allowed = engine.memory_gb * 1e9 if engine.memory_gb else USABLE_SHARE * target.chip_bytes
-    population = Population(
-        recipe,
-        members_of([run] * members),
-        (recipe.trained[-1],),  # Buckets take turns, so the longest decides the memory.
-        DeviceBudget(allowed, devices=target.host_devices()),
-    )
+    buckets = training_buckets(recipe, members, engine.buckets, target.chips_per_host)
+    budget = DeviceBudget(allowed, devices=target.host_devices(), on_accelerator=True)
+    population = Population(recipe, members_of([run] * members), buckets, budget)
     try:
         program = population.program()
     except NotImplementedError as error:
@@ -139,16 +139,19 @@ def _compile(run: Run, members: int, target: Target, engine: EngineSettings) -> 
         if not is_out_of_memory(error):
             raise
         raise UsageError(
-            f"Not even one model of {task} / {encoding} fits on a host of {target.name}. Lower "
-            "train.batch_size, the length, the resolution or the model's size. The compiler said: "
-            f"{str(error).splitlines()[0]}"
+            f"Not even one model of {task} / {encoding} fits on a host of {target.name}, with one "
+            "example at a time. Lower the length, the resolution or the model's size. The compiler "
+            f"said: {str(error).splitlines()[0]}"
         ) from None
+    options = StepOptions.of(program.placement)
+    at_once = options.micro_batch(recipe, buckets[-1], recipe.train.batch_size)
     compiled, largest = largest_population(population)
     return Trial(
         task=task,
         encoding=encoding,
         members=members,
         population=program.placement.size,
+        micro_batch=at_once if at_once < recipe.train.batch_size else None,
         bytes_per_chip=program.bytes_needed,
         allowed_bytes_per_chip=int(allowed),
         largest_population=largest,

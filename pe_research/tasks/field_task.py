@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from pe_research.core.host import on_the_host
 from pe_research.core.resolution import Shape
 from pe_research.tasks.task import Task
 
@@ -41,7 +42,7 @@ class FieldTask(Task):
     def chance(self) -> float:
         """The PSNR of giving the mean value everywhere."""
         points = np.random.default_rng(0).random((2**14, self.axes), np.float32)
-        with jax.ensure_compile_time_eval():
+        with on_the_host(), jax.ensure_compile_time_eval():
             values = np.asarray(jax.jit(jax.vmap(self.value))(points), float)
         return round(-10 * np.log10(max(values.var(0).mean(), 1e-10)).item(), 1)
 

@@ -39,7 +39,7 @@ def training_buckets(
         typical = forward_seconds(recipe, sizes[(len(sizes) - 1) // 2])
         unpadded = 3 * typical * train.batch_size * train.steps * members
         # With k buckets, padding costs about 1/k of the training time, and compiling k compiles.
-        seconds = unpadded / max(1, accelerators * _ACCELERATOR_CORES)
+        seconds = unpadded / _cores(accelerators)
         best = math.sqrt(seconds / compile_seconds(recipe))
         count = max(1, min(int(best), _MOST_TRAINING_BUCKETS))
     count = min(count, len(sizes))
@@ -47,7 +47,7 @@ def training_buckets(
 
 
 def evaluation_buckets(
-    recipe: Recipe, sizes: Sequence[InputSize], passes: int
+    recipe: Recipe, sizes: Sequence[InputSize], passes: int, accelerators: int = 0
 ) -> list[list[InputSize]]:
     """Groups of lengths, given how many forward passes are made at each length."""
     if not recipe.pads:
@@ -56,9 +56,13 @@ def evaluation_buckets(
     padded, wasted, worth_compiling = math.inf, 0.0, compile_seconds(recipe) / 2
     for length in sorted(sizes, reverse=True):
         seconds = forward_seconds(recipe, length)
-        wasted += passes * (padded - seconds)
+        wasted += passes * (padded - seconds) / _cores(accelerators)
         if wasted > worth_compiling and seconds < _NEAR * padded:
             groups.append([])
             padded, wasted = seconds, 0.0
         groups[-1].append(length)
     return [group[::-1] for group in reversed(groups)]
+
+
+def _cores(accelerators: int) -> int:
+    return max(1, accelerators * _ACCELERATOR_CORES)

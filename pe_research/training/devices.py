@@ -12,8 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
 
-# Of an accelerator's memory. The rest is for queued batches, code and fragmentation.
+# Of the pool that JAX takes on an accelerator. The rest is for queued batches and fragmentation.
 USABLE_SHARE = 0.7
+_MOST_FILLER = 1.25  # Members are spread over fewer devices if filler would cost this factor.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,9 @@ class DeviceBudget:
     members: int | None = None  # At a time. Set when the compiler's figures have proved too low.
     devices: Sequence[Any] | None = None  # The local ones, unless compiling for another machine.
     cores: int = 0  # Of a lone CPU. Its members are then computed apart, each on a thread.
+    memory_for_one: float = 0  # What a single member may take, if that is more than `memory`.
+    savings: int = 0  # The least for a `Placement`. Set when even one member ran out of memory.
+    on_accelerator: bool = False  # The host then compiles ahead, and dispatches steps in chunks.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,23 +38,27 @@ class Placement:
     mesh: Mesh
     cores: int = 0  # For each member, if they are computed apart.
     together: int = 1  # Parts of `size` members that are on the devices at a time.
+    # How far time is traded for memory: 1 rematerializes, and each more halves the micro-batch.
+    savings: int = 0
 
     @classmethod
     def of(cls, members: int, batch_size: int, budget: DeviceBudget) -> "Placement":
-        """Members go on separate devices. Only if there are too few is the batch split too."""
-        devices = budget.devices or jax.local_devices()
+        """Members go on separate devices. If they divide badly, the batch is split too."""
+        default = jax.config.jax_default_device  # type: ignore[attr-defined]
+        devices = budget.devices or jax.local_devices(backend=getattr(default, "platform", default))
         if budget.cores:
             mesh = Mesh(np.array([devices[:1]]), ("run", "batch"))
-            return cls(
-                1,
-                mesh,
-                cores=max(1, budget.cores // members),
-                together=min(members, budget.members or members),
-            )
-        runs = len(devices) if members >= len(devices) else math.gcd(members, len(devices))
-        splits = math.gcd(len(devices) // runs, batch_size)
+            cores, together = max(1, budget.cores // members), budget.members or members
+            return cls(1, mesh, cores, min(members, together), budget.savings)
+        shapes = [
+            (runs, math.gcd(len(devices) // runs, batch_size))
+            for runs in range(1, min(members, len(devices)) + 1)
+            if len(devices) % runs == 0
+        ]
+        work = {(runs, splits): math.ceil(members / runs) / splits for runs, splits in shapes}
+        runs, splits = max(s for s in shapes if work[s] < _MOST_FILLER * min(work.values()))
         mesh = Mesh(np.array(devices[: runs * splits]).reshape(runs, splits), ("run", "batch"))
-        return cls(runs * math.ceil(members / runs), mesh)
+        return cls(runs * math.ceil(members / runs), mesh, savings=budget.savings)
 
     def sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*axes))
@@ -153,23 +161,36 @@ def fit(
     batch_size: int,
     budget: DeviceBudget,
 ) -> Program:
-    """The program for the fewest passes that stay within `budget`."""
-    if budget.cores:
-        placement = Placement.of(members, batch_size, budget)
-        return Program(compile_for(placement), placement, budget)
-    at_once = budget.members or members
+    """The program for the fewest passes within `budget`, and then for the fewest savings.
+
+    If nothing fits, it is the smallest.
+    """
+    # Members that are computed apart each have the whole program.
+    at_once, most = 1 if budget.cores else budget.members or members, most_savings(batch_size)
     while True:
         at_once = math.ceil(members / math.ceil(members / at_once))  # Passes of even size.
-        placement = Placement.of(at_once, batch_size, budget)
+        placement = Placement.of(members if budget.cores else at_once, batch_size, budget)
+        allowed = max(budget.memory, budget.memory_for_one if at_once == 1 else 0)
+        is_smallest = at_once == 1 and budget.savings >= most
         try:
             program = Program(compile_for(placement), placement, budget)
         except jax.errors.JaxRuntimeError as error:
             # The TPU compiler gives no figures for a program that exceeds the chip: it refuses.
-            if at_once == 1 or not is_out_of_memory(error):
+            if is_smallest or not is_out_of_memory(error):
                 raise
-            at_once = math.ceil(at_once / 2)
-            continue
-        needed = program.bytes_needed
-        if needed <= budget.memory or at_once == 1:
-            return program
-        at_once = max(1, min(at_once - 1, int(placement.size * budget.memory / needed)))
+            excess, fewer = 2.0, math.ceil(at_once / 2)
+        else:
+            if program.bytes_needed <= allowed or is_smallest:
+                return program
+            excess = program.bytes_needed / allowed
+            fewer = int(placement.size / excess)
+        if at_once > 1:
+            at_once = max(1, min(at_once - 1, fewer))
+        else:  # Halving a micro-batch saves half at most, so no size that fits is passed over.
+            more = math.ceil(math.log2(excess)) if budget.savings else 1
+            budget = dataclasses.replace(budget, savings=min(budget.savings + more, most))
+
+
+def most_savings(batch_size: int) -> int:
+    """With these, a device takes one example at a time."""
+    return batch_size.bit_length()

@@ -1,7 +1,9 @@
 """Evaluates a population at each length or resolution, on the same examples for every run."""
 
+import collections
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from itertools import repeat
 
@@ -11,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from pe_research.core import Context, Example, derive
 from pe_research.models import Model, Weights
+from pe_research.models.precision import products
 from pe_research.training.data import chosen, example_keys, per_example
 from pe_research.training.devices import DeviceBudget, Placement, Program, fit, over_members
 from pe_research.training.feeds import ANY_PLACE, Feed, Place, stream_key
@@ -57,9 +60,11 @@ def score_batch(
 
     def some(weights: Weights, numbers: Int[Array, "b"]) -> Array:
         keys = example_keys(derive(stream_key(place), "example"), place[3] + numbers)
-        return jax.vmap(one, (None, per_example(), 0))(weights, chosen(batch, numbers), keys)
+        part = options.spread(chosen(batch, numbers))
+        return jax.vmap(one, (None, per_example(), 0))(weights, part, keys)
 
-    return mapped(some, weights, len(batch.tokens), at_once)
+    with products(model.settings):
+        return mapped(some, weights, len(batch.tokens), at_once)
 
 
 class Evaluator:
@@ -75,6 +80,7 @@ class Evaluator:
         self._splits = splits or settings.splits
         self.recipe, self.settings, self._budget = recipe, settings, budget
         self._programs: dict[InputSize, Program] = {}
+        self._locks = collections.defaultdict[InputSize, threading.Lock](threading.Lock)
 
     def score(
         self,
@@ -128,10 +134,11 @@ class Evaluator:
             batch = self.feed(bucket, placement).shapes
             return jax.jit(score).lower(placement.abstract(weights), batch, ANY_PLACE).compile()
 
-        if bucket not in self._programs:
-            members = len(jax.tree.leaves(weights)[0])
-            count = self.recipe.scoring_batch(bucket, self.settings)
-            self._programs[bucket] = fit(compile_for, members, count, self._budget)
+        with self._locks[bucket]:  # Another thread may be compiling it.
+            if bucket not in self._programs:
+                members = len(jax.tree.leaves(weights)[0])
+                count = self.recipe.scoring_batch(bucket, self.settings)
+                self._programs[bucket] = fit(compile_for, members, count, self._budget)
         return self._programs[bucket]
 
 

@@ -19,6 +19,7 @@ from pe_research.core.extension import Fitted
 from pe_research.models import Weights
 from pe_research.models.answering import answer_of
 from pe_research.models.ensemble import with_shared
+from pe_research.models.precision import products
 from pe_research.training.data import example_keys, some
 from pe_research.training.evaluation import evaluation_model
 from pe_research.training.recipe import HEAD_BLOCK, Recipe
@@ -145,7 +146,8 @@ class _Examples:
                 )
                 return of_example(params, weights, example, ctx)
 
-            each = jax.lax.map(one, jnp.arange(self.part.examples), batch_size=self._at_once)
+            with products(self.model.settings):
+                each = jax.lax.map(one, jnp.arange(self.part.examples), batch_size=self._at_once)
             return jax.tree.map(lambda values: values.mean(0), each)
 
         return lambda params, weights, number: mean(params, weights, *self._batch(number))

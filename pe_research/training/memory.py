@@ -32,27 +32,37 @@ def weight_bytes(recipe: Recipe) -> int:
     return _backbone_bytes(settings) + _FLOAT * tables + encoding
 
 
-def training_bytes(recipe: Recipe) -> float:
-    """An estimate for one training step, leaving out the encoding's own activations."""
+def training_bytes(recipe: Recipe, least: bool = False) -> float:
+    """An estimate for one training step, leaving out the encoding's own activations.
+
+    The `least` is with one example at a time, and the activations of one block.
+    """
     if not recipe.train.steps:
         return 0
-    length = recipe.trained[-1]
-    logits = recipe.last_rows(length) * recipe.large_vocab
+    length, model = recipe.trained[-1], recipe.model_settings
+    floats, logits = recipe.training_floats(length), recipe.last_rows(length) * recipe.large_vocab
+    if least:
+        inputs = model.layers * recipe.tokens(length) * model.width
+        floats = min(floats, floats / max(1, model.layers - 1) + inputs)
     # Weights, two moments, gradients and updates; and logits with their gradients.
-    activations = recipe.train.batch_size * (recipe.training_floats(length) + 2 * logits)
+    activations = (1 if least else recipe.train.batch_size) * (floats + 2 * logits)
     return 5 * weight_bytes(recipe) + _FLOAT * activations
 
 
-def scoring_bytes(recipe: Recipe, settings: EvalSettings) -> float:
-    """An estimate for one evaluation batch at the longest length."""
+def scoring_bytes(recipe: Recipe, settings: EvalSettings, least: bool = False) -> float:
+    """An estimate for one evaluation batch at the longest length, or at `least` one example."""
     length = max(recipe.tested(settings), key=recipe.tokens)
-    tokens, examples = recipe.tokens(length), recipe.scoring_batch(length, settings)
+    tokens, examples = recipe.tokens(length), 1 if least else recipe.scoring_batch(length, settings)
     queries = min(
         tokens, evaluation_model(recipe, settings, length, examples).query_block or tokens
     )
     logits = min(examples * tokens * recipe.large_vocab, HEAD_BLOCK)
     activations = examples * recipe.scoring_floats(length, queries) + 2 * logits
     return weight_bytes(recipe) + _FLOAT * activations
+
+
+def run_bytes(recipe: Recipe, settings: EvalSettings, least: bool = False) -> float:
+    return max(training_bytes(recipe, least), scoring_bytes(recipe, settings, least))
 
 
 def traced_training_bytes(recipe: Recipe) -> int:

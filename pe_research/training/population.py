@@ -1,8 +1,9 @@
-"""Trains a population. Each length bucket has a program, which makes one step of its members."""
+"""Trains a population. Each length bucket has a program, which makes steps of its members."""
 
 import collections
 import functools
 import math
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pe_research.core import Example
+from pe_research.models.precision import products
 from pe_research.training.data import is_mixed, lengths_between, per_example
 from pe_research.training.devices import DeviceBudget, Placement, Program, fit, gather, over_members
 from pe_research.training.feeds import CHUNK_STEPS
@@ -40,8 +42,26 @@ def train_members(
     batches = jax.tree.map(lambda a: a[at[1]], chunk)
     step = functools.partial(train_step, recipe, bucket, options)
     axes = 0, 0, per_example(mixed=is_mixed(chunk)), None
-    state, metrics = over_members(step, axes)(state, members, batches, at[0])
+    with products(recipe.model_settings, recipe.train.matmul_precision):
+        state, metrics = over_members(step, axes)(state, members, batches, at[0])
     return state, jnp.stack(metrics, axis=-1)
+
+
+def train_chunk(
+    step: Callable[..., tuple[State, Float[Array, "P 2"]]],
+    state: State,
+    members: Member,
+    chunk: Example,
+    at: Int[Array, "3"],
+) -> tuple[State, Float[Array, "P S 2"]]:
+    """Makes `at[2]` steps of `train_members` in one dispatch. Their metrics come first."""
+
+    def advance(number: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
+        state, metrics = step(carried[0], members, chunk, at[:2] + number)
+        return state, carried[1].at[:, number].set(metrics)
+
+    metrics = jnp.zeros((len(members.seed), len(chunk.tokens), 2))
+    return jax.lax.fori_loop(0, at[2], advance, (state, metrics))
 
 
 class Population:
@@ -50,10 +70,13 @@ class Population:
     def __init__(
         self, recipe: Recipe, members: Member, buckets: tuple[InputSize, ...], budget: DeviceBudget
     ) -> None:
-        self._recipe, self._members, self._buckets = recipe, members, buckets
+        self._recipe, self._members, self.buckets = recipe, members, buckets
         self.budget = budget
         self.init = jax.jit(functools.partial(initial_state, recipe))
         self._programs: dict[InputSize, Program] = {}
+        self._locks = collections.defaultdict[InputSize, threading.Lock](threading.Lock)
+        # With several buckets, the program changes at nearly every step.
+        self._takes_chunks = budget.on_accelerator and len(buckets) == 1
 
     def initial_state(self) -> State:
         # One member at a time, so that the size of the population cannot change a bit.
@@ -74,32 +97,42 @@ class Population:
     ) -> jax.stages.Traced:
         """A bucket's program, or the longest's, not yet lowered for any platform."""
         state, members = placement.abstract((self.shapes, self._members))
-        bucket, options = bucket or self._buckets[-1], options or StepOptions.of(placement)
+        bucket, options = bucket or self.buckets[-1], options or StepOptions.of(placement)
+        step = functools.partial(train_members, self._recipe, bucket, options)
         program = jax.jit(
-            functools.partial(train_members, self._recipe, bucket, options),
+            functools.partial(train_chunk, step) if self._takes_chunks else step,
             out_shardings=placement.sharding("run"),
             donate_argnums=0,
         )
         chunk = self._recipe.training_feed(placement).shapes
-        return program.trace(state, members, chunk, np.zeros(2, np.int32))
+        return program.trace(state, members, chunk, self._at(0, 0, 0))
 
-    @functools.cached_property
+    @property
     def placement(self) -> Placement:
-        """On a device, the longest bucket's memory decides how many members go at once."""
-        sizes = len(self._members.seed), self._recipe.train.batch_size, self.budget
-        if self.budget.cores or not self._recipe.train.steps:
-            return Placement.of(*sizes)
-        longest = fit(lambda placement: self.traced(placement).lower().compile(), *sizes)
-        self._programs[self._buckets[-1]] = longest
-        return longest.placement
+        """The longest bucket's memory decides how many members go at once, and what they save."""
+        is_unbounded = self.budget.cores and math.isinf(self.budget.memory)
+        if is_unbounded or not self._recipe.train.steps:
+            return Placement.of(len(self._members.seed), self._recipe.train.batch_size, self.budget)
+        return self.program().placement
 
     def program(self, bucket: InputSize | None = None) -> Program:
-        """Compiled when it is first needed, so that training starts before all are ready."""
-        placement, bucket = self.placement, bucket or self._buckets[-1]
-        if bucket not in self._programs:
-            compiled = self.traced(placement, bucket).lower().compile()
-            self._programs[bucket] = Program(compiled, placement, self.budget)
+        """Compiled once, by the first thread to ask. Training starts before all are ready."""
+        bucket = bucket or self.buckets[-1]
+        with self._locks[bucket]:
+            if bucket not in self._programs:
+                self._programs[bucket] = self._compile(bucket)
         return self._programs[bucket]
+
+    def _compile(self, bucket: InputSize) -> Program:
+        def compile_for(placement: Placement) -> jax.stages.Compiled:
+            return self.traced(placement, bucket).lower().compile()
+
+        if bucket != self.buckets[-1]:
+            return Program(compile_for(self.placement), self.placement, self.budget)
+        return fit(compile_for, len(self._members.seed), self._recipe.train.batch_size, self.budget)
+
+    def _at(self, step: int, slot: int, count: int) -> Int[np.ndarray, "_"]:
+        return np.array([step, slot, count] if self._takes_chunks else [step, slot], np.int32)
 
     def train(
         self,
@@ -115,8 +148,8 @@ class Population:
         """
         # All members take the same length at a step, and the smallest bucket that holds it.
         lengths = lengths_between(self._recipe.train, start, stop)
-        numbers = np.searchsorted(self._buckets[:-1], lengths)
-        steps = [(step, self._buckets[n]) for step, n in enumerate(numbers, start)]
+        numbers = np.searchsorted(self.buckets[:-1], lengths)
+        steps = [(step, self.buckets[n]) for step, n in enumerate(numbers, start)]
         rounds: list[Float[np.ndarray, "P S 2"]] = []
         while steps and not (rounds and interrupted()):
             state, metrics = self._round(state, steps, report, interrupted)
@@ -140,7 +173,7 @@ class Population:
             return not results and (interrupted() or time.monotonic() > end)
 
         for reals, parts in self.placement.passes((state, self._members)):
-            done = self._pass(parts, steps, functools.partial(report, sum(reals)), should_stop)
+            done = self._pass(parts, steps, sum(reals), report, should_stop)
             steps = steps[: done[0][1].shape[1]]
             results += zip(reals, done, strict=True)
         return gather(results)
@@ -149,47 +182,61 @@ class Population:
         self,
         parts: list[tuple[State, Member]],
         steps: list[tuple[int, InputSize]],
-        report_step: Callable[[], None],
+        reals: int,
+        report: Callable[[int], None],
         should_stop: Callable[[], bool],
     ) -> list[tuple[State, Float[np.ndarray, "p S 2"]]]:
         feed = self._recipe.training_feed(self.placement)
         states, members = zip(*parts, strict=True)
-        queue = _Queue(report_step)
-        for number, (step, bucket) in enumerate(steps):
-            if (slot := number % len(feed.shapes.tokens)) == 0:
-                last = min(step + len(feed.shapes.tokens), steps[-1][0] + 1)
-                chunks = [feed.make(each.seed, step, last) for each in members]
-            at = [np.array([step, slot], np.int32)] * len(parts)
-            states, metrics = zip(
-                *self.program(bucket).map(states, members, chunks, at), strict=True
-            )
-            queue.add(metrics)
+        queue = _Queue(lambda made: report(made * reals))
+        number, held = 0, len(feed.shapes.tokens)
+        while number < len(steps):
+            (step, bucket), slot = steps[number], number % held
+            left = min(held - slot, len(steps) - number)
+            if slot == 0:
+                chunks = [feed.make(each.seed, step, step + left) for each in members]
+            count = min(left, queue.stride) if self._takes_chunks else 1
+            program, at = self.program(bucket), [self._at(step, slot, count)] * len(parts)
+            sent_at = time.monotonic()
+            states, metrics = zip(*program.map(states, members, chunks, at), strict=True)
+            queue.add(sent_at, count, metrics)
+            number += count
             if should_stop():
                 break
-        return list(zip(jax.device_get(states), np.moveaxis(queue.drain(), 0, 2), strict=True))
+        return list(zip(jax.device_get(states), queue.drain(), strict=True))
 
 
 class _Queue:
     """The metrics of steps that have been sent to the devices. Only old ones are waited for."""
 
-    def __init__(self, on_done: Callable[[], None]) -> None:
-        self._on_done, self._most = on_done, 0
-        self._sent: collections.deque[tuple[float, Any]] = collections.deque()
-        self._done: list[Any] = []
+    def __init__(self, on_done: Callable[[int], None]) -> None:
+        self._on_done, self._most, self._waiting = on_done, 0, 0  # The last two count steps.
+        self._sent: collections.deque[tuple[float, int, Any]] = collections.deque()
+        self._done: list[Float[np.ndarray, "parts p steps 2"]] = []
 
-    def add(self, metrics: Any) -> None:
-        self._sent.append((time.monotonic(), jax.copy_to_host_async(metrics)))
-        while len(self._sent) > self._most:
-            late = time.monotonic() - self._wait_for_oldest() > _AHEAD_SECONDS
-            self._most = max(1, self._most // 2) if late else min(self._most + 1, 2 * CHUNK_STEPS)
+    @property
+    def stride(self) -> int:
+        """The most steps for a dispatch. Slow ones go singly, so that a signal is heard in time."""
+        return max(1, self._most // 2)
 
-    def drain(self) -> Float[np.ndarray, "S parts p 2"]:
+    def add(self, sent_at: float, steps: int, metrics: Any) -> None:
+        self._sent.append((sent_at, steps, jax.copy_to_host_async(metrics)))
+        self._waiting += steps
+        while self._waiting > self._most:
+            sent_at, steps = self._wait_for_oldest()
+            late = time.monotonic() - sent_at > _AHEAD_SECONDS
+            more = min(self._most + steps, 2 * CHUNK_STEPS)
+            self._most = max(1, self._most // 2) if late else more
+
+    def drain(self) -> Float[np.ndarray, "parts p S 2"]:
         while self._sent:
             self._wait_for_oldest()
-        return np.array(self._done)
+        return np.concatenate(self._done, axis=2)
 
-    def _wait_for_oldest(self) -> float:
-        sent_at, metrics = self._sent.popleft()
-        self._done.append([np.array(part) for part in metrics])
-        self._on_done()
-        return sent_at
+    def _wait_for_oldest(self) -> tuple[float, int]:
+        sent_at, steps, metrics = self._sent.popleft()
+        parts = np.array(metrics)
+        self._done.append(parts.reshape(*parts.shape[:2], -1, 2)[:, :, :steps])
+        self._waiting -= steps
+        self._on_done(steps)
+        return sent_at, steps

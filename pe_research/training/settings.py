@@ -89,6 +89,7 @@ class TrainSettings(Options):
     beta2: Rate = 0.999
     weight_decay: NonNegative = 0.0
     clip_norm: NonNegative = 1.0
+    matmul_precision: Literal["float32", "tensorfloat32", "bfloat16"] = "float32"
     keep: Literal["last", "best"] = "last"
     stop_at: Positive | None = None
     validate_every: Natural = 0

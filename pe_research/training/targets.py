@@ -108,6 +108,8 @@ def largest_population(population: Population) -> tuple[int, int]:
     needed = population.program().bytes_needed
     if needed > budget.memory:
         return 0, 0
+    if placement.savings:
+        return 1, 1
     compiled, scaled = most_that_fit(bytes_with, placement.size / chips, needed, budget.memory)
     return round(compiled * chips), round(scaled * chips)
 

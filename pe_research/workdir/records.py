@@ -133,6 +133,7 @@ class Split(TypedDict):
 
     machine: list[Any]
     members: int
+    savings: NotRequired[int]  # As in `Placement`, if even one was.
 
 
 class Beat(TypedDict):

@@ -38,10 +38,18 @@ def on_the_cpu(environment: Mapping[str, str]) -> dict[str, str]:
 class Child:
     """The parent's end. The child's is a `Channel`."""
 
-    def __init__(self, words: list[str], environment: Mapping[str, str], **options: Any) -> None:
+    def __init__(
+        self,
+        words: list[str],
+        environment: Mapping[str, str],
+        overrides: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        """It computes on the CPU, unless the `overrides` of its environment say otherwise."""
+        environment = {**on_the_cpu(environment), **(overrides or {})}
         # Unbuffered, since a line in a buffer would be hidden from the selector.
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        self.process: Any = subprocess.Popen(words, env=on_the_cpu(environment), **pipes, **options)
+        self.process: Any = subprocess.Popen(words, env=environment, **pipes, **options)
 
     def send(self, message: Any) -> None:
         pipe = self.process.stdin.fileno()

@@ -1,20 +1,24 @@
-"""Where a worker runs: in this process, or in one of its own that is pinned to some cores."""
+"""Where a worker runs: in this process, or in one of its own with some cores or GPUs."""
 
 import contextlib
 import os
 import threading
 
 import jax
-import psutil
 
 from pe_research.errors import UsageError
+from pe_research.models.precision import require_float32_default
+from pe_research.training.devices import most_savings
 from pe_research.workdir.store import Unit
+from pe_research.workers import gpus
 from pe_research.workers.children import Child, command
 from pe_research.workers.job import Report
-from pe_research.workers.worker import Outcome, fail, serve, usable_cores, work_on
+from pe_research.workers.machine import CORES, core_count, host_memory, limit_threads, usable_cores
+from pe_research.workers.worker import Outcome, fail, largest_batch, serve, work_on
 
 _BYTES_PER_WORKER = 2e9
-_RESTARTS = 3  # Beyond those that it takes to halve a unit down to one run.
+_BYTES_PER_GPU_WORKER = 6e9  # Of the host's. It has CUDA's libraries, and compiles on threads.
+_RESTARTS = 3  # Beyond those that it takes to halve a unit down to one example.
 _REMEDIES = {
     "cuda": "Check that nvidia-smi lists a GPU and that the `cuda` extra is installed",
     "tpu": "Check that the `tpu` extra is installed and that no other process has the chips",
@@ -26,6 +30,8 @@ def require_platform() -> None:
 
     By itself, JAX passes over `cuda` in silence on a machine with no GPU.
     """
+    limit_threads()
+    require_float32_default()
     if not (asked := jax.config.jax_platforms):  # type: ignore[attr-defined]
         return
     first = asked.split(",")[0]
@@ -46,7 +52,7 @@ def device_names() -> str:
 
 
 def worker_limit(asked: int | None) -> int:
-    """One worker drives all accelerators. On a CPU, each core gets one."""
+    """The most workers that this machine gets. Raises `UsageError` if it cannot run those asked."""
     if asked is not None and asked < 1:
         raise UsageError(f"--workers must be 1 or more, not {asked}.")
     require_platform()
@@ -55,14 +61,27 @@ def worker_limit(asked: int | None) -> int:
             f"JAX has joined {jax.process_count()} hosts, but workers must be independent. Do not "
             "call jax.distributed.initialize; on a TPU pod, isolate each host as launch/ does."
         )
-    if jax.default_backend() != "cpu":
-        if asked and asked > 1:
-            raise UsageError(
-                f"One worker uses all {jax.default_backend()} devices. Omit --workers."
-            )
-        return 1
-    by_memory = max(1, int(psutil.virtual_memory().total / _BYTES_PER_WORKER))
-    return asked or (1 if jax.local_device_count() > 1 else min(len(usable_cores()), by_memory))
+    if gpus.local_gpus():
+        if asked and asked > 1 and (obstacle := gpus.obstacle()):
+            raise UsageError(f"{obstacle}, or use --workers 1.")
+        return asked or _most_on_the_host(_BYTES_PER_GPU_WORKER)
+    if jax.default_backend() != "cpu" and asked and asked > 1:
+        raise UsageError(f"One worker uses all {jax.default_backend()} devices. Omit --workers.")
+    most, is_one_cpu = _most_on_the_host(_BYTES_PER_WORKER), jax.local_device_count() == 1
+    return asked or (most if is_one_cpu and jax.default_backend() == "cpu" else 1)
+
+
+def count_workers(asked: int | None, units: list[Unit]) -> int:
+    """On a CPU, one for each core. One drives all accelerators, unless small units share GPUs."""
+    workers = max(1, min(worker_limit(asked), len(units)))
+    if asked or workers == 1 or not gpus.local_gpus():
+        return workers
+    workers = min(workers, gpus.workers_with_room(units))
+    return 1 if workers == 1 or gpus.obstacle() else workers
+
+
+def _most_on_the_host(bytes_each: float) -> int:
+    return max(1, min(core_count(), int(host_memory() / bytes_each)))
 
 
 class WorkerHandle:
@@ -70,9 +89,10 @@ class WorkerHandle:
 
     def __init__(self, stopping: threading.Event) -> None:
         self.stopping, self.pid = stopping, os.getpid()
+        self.following: Unit | None = None  # The unit that is next in line.
 
     def run(self, unit: Unit, report: Report) -> Outcome:
-        return work_on(unit, 1, report, self.stopping)
+        return work_on(unit, 1, report, self.stopping, self.following)
 
     def ask_to_stop(self) -> None:
         pass
@@ -89,12 +109,18 @@ class ProcessHandle(WorkerHandle):
         cores = usable_cores()
         # All get as many, or a unit's rounding would depend on the worker that took it.
         self._cores = cores[number % len(cores) :: workers][: max(1, len(cores) // workers)]
+        self._environment = {CORES: str(max(1, core_count() // workers))}
+        if gpus.local_gpus():
+            self._environment |= gpus.environment(number, workers)
+        # Under a cap, other commands share the machine, and would be pinned to the same cores.
+        self._is_pinned = not gpus.local_gpus() and core_count() == len(cores)
         self._workers = workers
         self._child: Child | None = None
         self._starting = threading.Lock()
 
     def run(self, unit: Unit, report: Report) -> Outcome:
-        for _ in range(1 + _RESTARTS + len(unit.runs).bit_length()):
+        halvings = len(unit.runs).bit_length() + most_savings(largest_batch(unit))
+        for _ in range(1 + _RESTARTS + halvings):
             with self._starting:
                 if self.stopping.is_set():
                     return Outcome("paused")
@@ -119,9 +145,9 @@ class ProcessHandle(WorkerHandle):
                 self._child.kill()
 
     def _start(self, unit: Unit) -> Child:
-        child = Child(command(serve, unit.workdir, self._workers), os.environ)
+        child = Child(command(serve, unit.workdir, self._workers), os.environ, self._environment)
         self.pid = child.process.pid
-        if hasattr(os, "sched_setaffinity"):
+        if self._is_pinned and hasattr(os, "sched_setaffinity"):
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(self.pid, self._cores)
         return child

@@ -1,19 +1,20 @@
 """Hands units to the workers of this machine, and has them save when a signal comes."""
 
+import collections
 import contextlib
 import errno
 import functools
 import os
-import queue
 import signal
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 
-from pe_research.errors import Stopped
+from pe_research.errors import Stopped, StorageError
 from pe_research.workdir import lease
 from pe_research.workdir.store import Unit, visit
+from pe_research.workers.arithmetic import require_same_products
 from pe_research.workers.handles import ProcessHandle, WorkerHandle
 from pe_research.workers.progress import Progress
 
@@ -23,6 +24,7 @@ _FULL_DISK = [os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)]
 
 def run_units(units: list[Unit], workers: int, progress: Progress) -> list[Unit]:
     """Returns those that failed. Raises `Stopped` after SIGINT, SIGTERM or SIGUSR1."""
+    require_same_products(units)
     # A unit that another worker has, or died on, goes last: it must not hold up the others.
     claimed = {unit for unit, beat in visit(lambda unit: unit.running.read(), units) if beat}
     pool = _Pool(sorted(units, key=claimed.__contains__), progress)
@@ -36,9 +38,7 @@ class _Pool:
         self.stopping = threading.Event()
         self.failed: list[Unit] = []
         self._progress = progress
-        self._waiting: queue.SimpleQueue[Unit] = queue.SimpleQueue()
-        for unit in units:
-            self._waiting.put(unit)
+        self._waiting = collections.deque(units)
         self._doing: dict[WorkerHandle, tuple[Unit, str]] = {}
 
     def run(self, handles: list[WorkerHandle]) -> None:
@@ -63,17 +63,20 @@ class _Pool:
     def _keep_busy(self, handle: WorkerHandle) -> None:
         while not self.stopping.is_set():
             try:
-                unit = self._waiting.get_nowait()
-            except queue.Empty:
+                unit = self._waiting.popleft()
+            except IndexError:
                 return
+            handle.following = next(iter(self._waiting.copy()), None)
             self._doing[handle] = unit, "starting"
             try:
                 outcome = handle.run(unit, functools.partial(self._report, handle, unit))
             finally:
                 self._doing.pop(handle, None)
+            if outcome.kind == "unreachable":
+                raise StorageError(outcome.error)
             if outcome.kind == "taken":
                 self._progress.defer(unit)
-                self._waiting.put(unit)
+                self._waiting.append(unit)
                 self.stopping.wait(1)
             elif outcome.kind != "paused":
                 self._progress.finish(unit, outcome.error)
@@ -93,7 +96,7 @@ class _Pool:
         deadline = time.monotonic() + _GRACE_SECONDS
         while time.monotonic() < deadline:
             doing = self._doing.copy()
-            if all(activity != "training" for _, activity in doing.values()):
+            if all(not activity.startswith("training") for _, activity in doing.values()):
                 break
             time.sleep(0.05)
         for handle in handles:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pe_research.core.caching import digest
+from pe_research.errors import StorageError
 from pe_research.identity.changes import stamp
 from pe_research.models import Weights
 from pe_research.runs.extensions import canonical, extended
 from pe_research.training.buckets import evaluation_buckets
-from pe_research.training.devices import DeviceBudget, is_out_of_memory
+from pe_research.training.devices import DeviceBudget, accelerators, is_out_of_memory
 from pe_research.training.evaluation import Evaluator
 from pe_research.training.fitting import extended_weights
 from pe_research.training.overlap import seen_in_training
@@ -51,6 +52,11 @@ class Scorer:
         more = (self._gaps(steps, r, canonical(text)) for text, r in self._extended.items())
         return any(map(any, (self._gaps(steps, self._recipe), *more)))
 
+    def programs_needed(self) -> Iterator[tuple[Evaluator, InputSize]]:
+        """The buckets that `score` will compile at the last step."""
+        for gap in self._gaps(self._recipe.train.steps, self._recipe):
+            yield from ((gap.evaluator, max(bucket)) for bucket in self._buckets(gap))
+
     def score(self, weights: Weights, step: int) -> None:
         """Scores the models as trained."""
         self.announce("scoring")
@@ -65,6 +71,8 @@ class Scorer:
         for text, recipe in self._extended.items():
             try:
                 self._add_extension(text, recipe, weights)
+            except StorageError:
+                raise
             except Exception as error:
                 self.announce("scoring")  # It raises again if the job was only told to stop.
                 errors[text] = error
@@ -131,13 +139,17 @@ class Scorer:
                 if missing := [n for n in sizes if {(s, n) for s in settings.splits} - scored]:
                     yield _Gap(evaluator, eval_mode, heading, missing, scored)
 
-    def _fill(self, gap: _Gap, weights: Weights, about: dict[str, Any]) -> None:
+    def _buckets(self, gap: _Gap) -> list[list[InputSize]]:
+        """Longest first: if that is interrupted, the lengths left fall into the same buckets."""
         recipe, settings = gap.evaluator.recipe, gap.evaluator.settings
         passes = len(self.unit.runs) * settings.examples * len(settings.splits)
+        return evaluation_buckets(recipe, gap.sizes, passes, accelerators())[::-1]
+
+    def _fill(self, gap: _Gap, weights: Weights, about: dict[str, Any]) -> None:
+        recipe, settings = gap.evaluator.recipe, gap.evaluator.settings
         report = functools.partial(self._announce_size, recipe.axis)
         seen = self._seen(recipe, settings, gap.heading["step"])
-        # Longest first: if that is interrupted, the lengths left fall into the same buckets.
-        for bucket in reversed(evaluation_buckets(recipe, gap.sizes, passes)):
+        for bucket in self._buckets(gap):
             scores = gap.evaluator.score(weights, bucket, report, gap.eval_mode)
             rows = [_row(score, seen) for score in scores if score[:2] not in gap.scored]
             label = digest([gap.heading, [(row["split"], row["x"]) for row in rows]])

@@ -6,6 +6,7 @@ A plug-in may define one too. `training/host.py` has the shortest way to write i
 import sys
 
 from pe_research.core import Encoding, UsageError, spec
+from pe_research.core.options import refuse_options
 from pe_research.kinds import FOR_ANSWERS, UNUSED_KEYS
 from pe_research.models import ModelSettings
 from pe_research.tasks import Task
@@ -34,6 +35,8 @@ def make_recipe(
             f"{min(unused)} has no effect with model.kind = {model.kind!r}. Remove it"
             + ("; train.resolution is the size of the images." if model.kind == "vit" else ".")
         )
+    if model.dtype == "bfloat16":
+        refuse_options(train, ["matmul_precision"], "with model.dtype = 'bfloat16'")
     if not train.steps:
         _require_only_scoring(train)
     modalities = _modalities()
