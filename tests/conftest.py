@@ -20,7 +20,6 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     ENABLE_ORBAX_PROMETHEUS_TELEMETRY="false",
     FSSPEC_GS_TOKEN="anon",
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
@@ -69,13 +68,11 @@ def trained(monkeypatch):
 @pytest.fixture
 def gcs(monkeypatch):
     """Points gs://bucket at a server on loopback, here and in child processes."""
-    import gcsfs
     from bucket import bucket
 
     with bucket() as server:
         for name, value in server.environment.items():
             monkeypatch.setenv(name, value)
-        gcsfs.GCSFileSystem.clear_instance_cache()
         yield server
 
 

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import dataclasses
+import logging
 import os
 import shutil
 import tempfile
@@ -10,9 +11,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
-from pe_research.errors import UsageError
+from pe_research.errors import StorageError, UsageError
 
 _PARTIAL = ".partial"
 _PARALLEL_REQUESTS = 32
@@ -20,10 +21,14 @@ _PARALLEL_REQUESTS = 32
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+# gcsfs logs the traceback of each error that it then raises.
+logging.getLogger("gcsfs").addFilter(lambda record: not record.exc_info)
+
 
 @dataclasses.dataclass(frozen=True)
 class Folder(abc.ABC):
     location: str
+    retry_seconds: ClassVar[int] = 0  # How long a read and a write may be held up, and succeed.
 
     @staticmethod
     def at(location: str | Path) -> "Folder":
@@ -68,7 +73,7 @@ class Folder(abc.ABC):
             self.delete(name)
 
     def update(self, name: str, contents: bytes) -> None:
-        """Many workers write the same file at once, and a bucket takes one write a second."""
+        """`write`, for a file that many workers write at once, most often with equal contents."""
         if self.read(name) != contents:
             self.write(name, contents)
 
@@ -80,6 +85,8 @@ class Folder(abc.ABC):
         """Raises `UsageError` for what can be seen to be wrong without writing."""
         try:
             self._look()
+        except StorageError:
+            raise
         except OSError as error:
             raise UsageError(
                 f"Cannot read the workdir: {error}. Check it and your access."
@@ -142,17 +149,23 @@ class LocalFolder(Folder):
 
 
 class Bucket(Folder):
+    retry_seconds = 100  # gcsfs tries a request for 36 s, and waits 60 s for a lost reply.
+
     @contextlib.contextmanager
     def _client(self, missing_ok: bool = True) -> Iterator[Any]:
-        import fsspec  # With gcsfs, a second of imports that a local sweep does not need.
+        # A second of imports that a local sweep does not need. The class that gcsfs registers for
+        # gs:// is an experimental one, which fails wherever gRPC is blocked.
+        from gcsfs.core import GCSFileSystem
 
         try:
-            yield fsspec.filesystem("gs", use_listings_cache=False)
+            yield GCSFileSystem(use_listings_cache=False)
         except FileNotFoundError:
             if not missing_ok:
                 raise OSError(f"There is no bucket for {self.location}") from None
         except Exception as error:  # Its HTTP and credential errors share no base class.
-            raise OSError(f"{self.location}: {type(error).__name__}: {error}") from error
+            kind = StorageError if _may_pass(error) else OSError
+            text = " ".join(str(error).split())
+            raise kind(f"{self.location}: {type(error).__name__}: {text}") from error
 
     def read(self, name: str) -> bytes | None:
         with self._client() as client:
@@ -167,6 +180,27 @@ class Bucket(Folder):
             with tempfile.TemporaryDirectory() as scratch:  # A table may not fit in memory twice.
                 LocalFolder(scratch).write("upload", contents)
                 client.put_file(f"{scratch}/upload", f"{self}/{name}")
+
+    def update(self, name: str, contents: bytes) -> None:
+        """A name takes one write a second, so of those who read one version, only the first writes.
+
+        The others count as having written just before it.
+        """
+        from gcsfs.retry import GenerationMismatchError
+
+        generation = 0  # That of a missing object.
+        with self._client() as client:
+            headers, found = client.call("GET", client.url(f"{self}/{name}"))
+            if found == contents:
+                return
+            generation = int(headers["x-goog-generation"])
+        overtaken = contextlib.suppress(FileExistsError, GenerationMismatchError)
+        try:
+            with self._client(missing_ok=False) as client, overtaken:
+                client.pipe_file(f"{self}/{name}", contents, if_generation_match=generation)
+        except StorageError:  # The bucket may say that it is busy before it compares versions.
+            if self.read(name) != contents:
+                raise
 
     def delete(self, name: str) -> None:
         with self._client() as client:
@@ -191,7 +225,12 @@ class Bucket(Folder):
         # `children` is empty for a mistyped bucket too. This needs no more access than that does.
         bucket, _, prefix = self.location.removeprefix("gs://").partition("/")
         with self._client(missing_ok=False) as client:
-            client.call("GET", "b/{}/o", bucket, prefix=prefix, maxResults=1)
+            layout = client.call("GET", "b/{}/storageLayout", bucket, prefix=prefix, json_out=True)
+        if layout.get("locationType") == "zone":
+            raise UsageError(
+                f"gs://{bucket} is a zonal (Rapid) bucket, in which a file can be left half "
+                "written. Use a regional or multi-region bucket."
+            )
 
     def _inside(self, entries: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
         """By relative name, without the empty object that marks a folder made in the console."""
@@ -199,3 +238,16 @@ class Bucket(Folder):
         below = (entry for entry in entries if entry["name"].startswith(prefix))
         named = {entry["name"].removeprefix(prefix).rstrip("/"): entry for entry in below}
         return {name: entry for name, entry in named.items() if name}
+
+
+def _may_pass(error: Exception) -> bool:
+    """Whether the bucket is busy or out of reach. No wait will renew a login that has expired."""
+    from gcsfs.retry import is_retriable
+    from google.auth.exceptions import TransportError
+
+    cause: BaseException | None = error
+    while cause:  # gcsfs reports any failure to renew a token as status 401.
+        if isinstance(cause, TransportError | TimeoutError) or getattr(cause, "retryable", False):
+            return True
+        cause = cause.__cause__
+    return is_retriable(error) and getattr(error, "code", None) != 401

@@ -52,7 +52,11 @@ def _has_died(beat: Beat) -> bool:
 
 
 def is_live(beat: Beat | None) -> bool:
-    return beat is not None and time.time() - beat["time"] < STALE_SECONDS and not _has_died(beat)
+    if beat is None:
+        return False
+    return time.time() - beat["time"] < beat.get("stale_after", STALE_SECONDS) and not _has_died(
+        beat
+    )
 
 
 def release(file: File[Beat], pid: int) -> None:
@@ -103,6 +107,7 @@ class Lease:
     def _beat(self) -> None:
         beat: Beat = {
             "time": time.time(),
+            "stale_after": STALE_SECONDS + self._file.folder.retry_seconds,
             "owner": self._owner,
             "host": socket.gethostname(),
             "machine": _machine(),

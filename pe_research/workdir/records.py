@@ -14,6 +14,14 @@ def encode(value: Any, indent: int | None = None) -> bytes:
     return json.dumps(value, indent=indent).encode() + b"\n"
 
 
+def decode(contents: bytes | None) -> Any:
+    """None for a file that is missing or damaged: either way, its work is done again."""
+    try:
+        return json.loads(contents or b"")
+    except ValueError:
+        return None
+
+
 @dataclasses.dataclass(frozen=True)
 class File(Generic[Record]):
     folder: Folder
@@ -24,11 +32,7 @@ class File(Generic[Record]):
         return str(self.folder / self.name)
 
     def read(self) -> Record | None:
-        """None if the file is missing or damaged: either way, its work is done again."""
-        try:
-            return json.loads(self.folder.read(self.name) or b"")
-        except ValueError:
-            return None
+        return decode(self.folder.read(self.name))
 
     def write(self, record: Record) -> None:
         self.folder.write(self.name, encode(record, self.indent))
@@ -74,7 +78,7 @@ class Request(TypedDict):
 
     eval: Settings
     engine: Settings
-    checkpoint_every: int
+    checkpoint_every: int | None  # By time, if None.
     plugins: list[str]  # Paths in the workdir.
     never_train: NotRequired[bool]  # The last three are set by `evaluate`.
     adding: NotRequired[Additions]
@@ -138,6 +142,7 @@ class Split(TypedDict):
 
 class Beat(TypedDict):
     time: float
+    stale_after: NotRequired[float]  # Seconds.
     owner: str
     host: str
     machine: str
