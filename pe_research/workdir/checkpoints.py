@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 
 from pe_research.workdir.folder import Folder
 
 _KEPT = 2
+_EMPTY = "empty.json"  # The shapes and types of arrays with no entries, which Orbax refuses.
 
 
 class Checkpoint(NamedTuple):
@@ -56,12 +58,15 @@ class Checkpoints:
         self.folder = folder
 
     def save(self, checkpoint: Checkpoint) -> None:
-        packed = io.BytesIO()
+        packed, arrays = io.BytesIO(), by_name(checkpoint.arrays)
+        empty = {name: [a.shape, a.dtype.name] for name, a in arrays.items() if not a.size}
         with tempfile.TemporaryDirectory() as scratch, zipfile.ZipFile(packed, "w") as archive:
             with _orbax(scratch) as orbax:
-                orbax.save(Path(scratch, "orbax"), by_name(checkpoint.arrays))
+                orbax.save(Path(scratch, "orbax"), {n: a for n, a in arrays.items() if a.size})
             for path in sorted(Path(scratch).rglob("*")):
                 archive.write(path, path.relative_to(scratch))
+            if empty:
+                archive.writestr(_EMPTY, json.dumps(empty))
             for name, contents in checkpoint.records.items():
                 archive.writestr(f"records/{name}", contents, zipfile.ZIP_DEFLATED)
         self.folder.write(f"{checkpoint.step}.zip", packed.getvalue())
@@ -95,6 +100,8 @@ def read_checkpoint(folder: Folder, name: str) -> Stored | None:
     with tempfile.TemporaryDirectory() as scratch, _orbax(scratch) as orbax:
         archive.extractall(scratch)
         arrays = orbax.restore(Path(scratch, "orbax"))
+    if _EMPTY in archive.namelist():
+        arrays |= {name: np.empty(*form) for name, form in json.loads(archive.read(_EMPTY)).items()}
     names = [n for n in archive.namelist() if re.fullmatch(r"records/(scores/)?[\w.-]+", n)]
     return Stored(arrays, {n.removeprefix("records/"): archive.read(n) for n in names})
 

@@ -3,6 +3,7 @@
 import errno
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -73,3 +74,12 @@ def test_a_bucket_is_checked_like_a_folder(gcs):
 def test_other_locations_are_refused(location):
     with pytest.raises(UsageError, match="gs://BUCKET/PATH"):
         Folder.at(location)
+
+
+def test_arrays_with_no_entries_are_saved_too(tmp_path):
+    arrays = {"none": np.zeros((2, 0, 3), jnp.bfloat16), "some": np.arange(4.0)}
+    checkpoints = Checkpoints(Folder.at(tmp_path))
+    checkpoints.save(Checkpoint(1, arrays, {}))
+    found = checkpoints.latest(arrays).arrays
+    assert (found["none"].shape, found["none"].dtype) == ((2, 0, 3), jnp.bfloat16)
+    assert found["some"].tolist() == [0, 1, 2, 3]
