@@ -165,7 +165,7 @@ def _final_score_rows(points: pd.DataFrame) -> Iterator[Row]:
 def _scores(
     runs: pd.DataFrame, curves: pd.DataFrame, labels: pd.Series
 ) -> Iterator[tuple[str, float]]:
-    """The report's scores, by which W&B's table of runs can be sorted."""
+    """The report's scores: named as the curves are, and again for W&B's table of runs."""
     for label, seeds in runs.groupby(runs.run_id.map(labels)):
         yield f"seeds/{label}", len(seeds)
         yield f"diverged_seeds/{label}", int(seeds.diverged_at.count())
@@ -173,4 +173,6 @@ def _scores(
     for group, row in zip(groups, tabulate(runs, groups).sort_index().itertuples(), strict=True):
         label = labels[group.runs.index[0]] + names.scoring(group.protocol, group.extension)
         for score in SCORES if row.scored else ():
-            yield f"{names.section(score, group.protocol)}/{label}", getattr(row, f"{score}_mean")
+            name = f"{names.section(score, group.protocol)}/{label}"
+            for key in (name, names.sortable(name, group.extension)):
+                yield key, getattr(row, f"{score}_mean")

@@ -39,6 +39,15 @@ def section(name: str, protocol: str) -> str:
     return f"{name}_{eval_mode}" if eval_mode else name
 
 
+def sortable(name: str, extension: str) -> str:
+    """Of letters, digits and `_`. W&B does not promise to sort or filter by any other name.
+
+    Specs could differ in their signs alone, so a digest keeps extensions apart.
+    """
+    words = re.findall(r"[A-Za-z0-9]+", name)
+    return "_".join([*words, digest(extension)[:6]] if extension else words)
+
+
 def _plain(spec: str) -> str:
     """W&B gives dots, slashes and stars a meaning. A digest keeps apart specs that lose any."""
     spec = spec.replace(", ", ",")

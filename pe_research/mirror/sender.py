@@ -14,7 +14,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,11 @@ from pe_research.workdir.folder import Folder
 from pe_research.workdir.lease import Lease, Taken
 from pe_research.workdir.store import Unit, Workdir
 from pe_research.workers.children import Channel
+
+# The client tries for this long to open a run, even one that was deleted. It must be well under
+# the supervisor's patience.
+OPENING_SECONDS = 20.0
+_MOST_FAILURES = 3  # In a row. Then the fault is the server's, and the pass ends.
 
 _QUIET: dict[str, Any] = {
     "silent": True,
@@ -59,6 +64,7 @@ class Receipt:
 class Sender:
     settings: WandbSettings
     trust_receipts: bool
+    still_working: Callable[[], None] = lambda: None
 
     def update(self, unit: Unit) -> bool:
         """Brings the unit's W&B run up to date. Returns whether the unit is done."""
@@ -120,10 +126,11 @@ class Sender:
 
     def _extend(self, unit: Snapshot, name: str, receipt: Receipt, scratch: str) -> None:
         for generation in itertools.count(receipt.generation if self.trust_receipts else 0):
+            self.still_working()
             run_id = f"{name}-{generation}"
             try:
                 run = self._open(run_id, scratch, name=unit.name, resume="allow")
-            except Exception as error:
+            except ConnectionError as error:
                 if "previously created and deleted" in str(error):  # W&B never reuses such an id.
                     continue
                 raise
@@ -140,7 +147,12 @@ class Sender:
         import wandb
 
         options = vars(self.settings) | options
-        return wandb.init(id=run_id, dir=scratch, settings=wandb.Settings(**_QUIET), **options)
+        settings = wandb.Settings(**_QUIET, init_timeout=OPENING_SECONDS)
+        try:
+            return wandb.init(id=run_id, dir=scratch, settings=settings, **options)
+        except wandb.errors.CommError as error:
+            wandb.teardown()  # Or the client would take this id to be in use.
+            raise ConnectionError(str(error).partition("\n")[0]) from error
 
 
 def _extended(ledger: list[str], unit: Snapshot) -> list[str]:
@@ -177,13 +189,21 @@ def _finish(run: Any) -> None:
 
 def _events(sender: Sender, unfinished: list[Unit]) -> Iterator[str]:
     """One pass. Gives an empty text for each unit that went well, or else what is wrong."""
+    failures = 0
     for unit in list(unfinished):
         try:
             if sender.update(unit):
                 unfinished.remove(unit)
+            failures = 0
             yield ""
         except Unreadable as error:
             yield str(error)
+        except ConnectionError as error:
+            unfinished.remove(unit)
+            unfinished.append(unit)  # The next pass begins with the others.
+            yield str(error)
+            if (failures := failures + 1) == _MOST_FAILURES:
+                return
 
 
 def serve(scratch: str) -> None:
@@ -191,7 +211,8 @@ def serve(scratch: str) -> None:
     channel = Channel(lambda: shutil.rmtree(scratch, ignore_errors=True))
     try:
         job = channel.messages.get()
-        sender = Sender(WandbSettings(**job["settings"]), job["trust_receipts"])
+        settings = WandbSettings(**job["settings"])
+        sender = Sender(settings, job["trust_receipts"], lambda: channel.emit(""))
         if sender.settings.mode == "online":
             _require_login()
         units, ids = Workdir.open(job["workdir"]).units(skip_damaged=True), set(job["units"])

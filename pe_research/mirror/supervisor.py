@@ -18,7 +18,7 @@ from pe_research.workers.children import Child, command
 
 POLL_SECONDS = 30.0
 RETRY_SECONDS = 300.0
-PATIENCE_SECONDS = 60.0  # For one unit.
+PATIENCE_SECONDS = 60.0  # For one W&B run.
 
 # A script or notebook that has its own W&B run would pass these on.
 _NOT_INHERITED = ("SERVICE", "RUN_ID", "RESUME", "SWEEP_ID", "LAUNCH", "CONFIG_PATHS")

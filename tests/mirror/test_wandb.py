@@ -101,7 +101,7 @@ def test_an_upload_that_was_cut_off_or_deleted_is_made_good(unit, server):
     send(unit, "online", trust_receipts=False)
     assert run.curve(LOSS, "step") == whole and len(whole) == 100
 
-    server.deleted.add(server.runs.popitem()[0])
+    server.deleted[server.runs.popitem()[0]] = 410
     send(unit, "online", trust_receipts=False)
     assert [run.curve(LOSS, "step") for run in server.runs.values()] == [whole]
 

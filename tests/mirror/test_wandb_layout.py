@@ -144,7 +144,7 @@ def test_6000_models_stay_within_the_limits(unit, workdir):
         finish(unit)
         seen = snapshot(unit)
         names.append({name for row in seen.rows.values() for name in row.values} | {*seen.summary})
-    assert names[0] == names[1] and len(names[0]) == 89  # So further units add none.
+    assert names[0] == names[1] and len(names[0]) == 95  # So further units add none.
     assert len(seen.rows) == 1100 and sum(len(row.values) for row in seen.rows.values()) == 29_100
 
 

@@ -73,7 +73,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.runs, self.deleted = {}, set()
+        self.runs, self.deleted, self.refused = {}, {}, {}  # The last two hold a status by id.
         self.faults = {}  # An HTTP status, or "hang", by the last part of a path.
         self.troubled, self.resume = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
@@ -137,7 +137,11 @@ class _Handler(BaseHTTPRequestHandler):
             operation, given = request.get("operationName"), request.get("variables")
             if operation == "UpsertBucket" and given["name"] in server.deleted:
                 message = f"run {given['name']} was previously created and deleted"
-                return self._answer({"errors": [{"message": message}]}, 410)
+                return self._answer(
+                    {"errors": [{"message": message}]}, server.deleted[given["name"]]
+                )
+            if operation == "UpsertBucket" and (status := server.refused.get(given["name"])):
+                return self._answer({"errors": [{"message": "refused"}]}, status)
             return self._answer({"data": server.graphql(operation, given)})
         lines = {name: file["content"] for name, file in request.get("files", {}).items()}
         run = server.runs[run_id]
