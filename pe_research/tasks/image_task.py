@@ -125,6 +125,8 @@ def resized(
     """Averaged over the pixels that merge if it shrinks. `box` is the part to take, as Pillow's."""
     if image.shape[:2] == shape and not box:
         return image
+    if image.dtype == np.uint8 and image.shape[-1] == 3:  # The same values, in one call.
+        return np.asarray(Image.fromarray(image).resize(shape[::-1], method, box))
     planes = (Image.fromarray(plane) for plane in np.moveaxis(image, -1, 0))
     scaled = np.stack([np.asarray(plane.resize(shape[::-1], method, box)) for plane in planes], -1)
     return scaled if method == Image.Resampling.BILINEAR else scaled.clip(0, 255)  # It overshoots.

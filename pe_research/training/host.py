@@ -23,6 +23,7 @@ from pe_research.training.feeds import (
     cached_by_task,
     jit_chunks,
 )
+from pe_research.training.read_ahead import Rows, reader
 from pe_research.training.recipe import InputSize, Recipe
 
 _CHUNK_BYTES = 2**26  # Large examples come in chunks of fewer steps.
@@ -53,6 +54,11 @@ class HostRecipe(Recipe):
     @abc.abstractmethod
     def example(self, *arrays: Any) -> Example:
         """What the model is given for one row of each array. It runs on the device."""
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether `load` is slow enough to run ahead of the training, on several threads."""
+        return False
 
     def augmented(self, key: PRNGKeyArray, *arrays: Any) -> tuple[Array, ...]:
         """One row of each array, as it is trained on."""
@@ -98,13 +104,21 @@ def _chunks(_: Task, recipe: HostRecipe, placement: Placement) -> Feed:
 
     program = jit_chunks(prepare, placement)
 
+    def load(seed: int, step: int) -> Rows:
+        return recipe.load("train", seed, step * count, count, size, None)
+
+    def read(seeds: set[int], steps: range) -> dict[int, list[Rows]]:
+        if not recipe.reads_ahead:
+            return {seed: [load(seed, step) for step in steps] for seed in seeds}
+        at_once = placement.together * placement.size
+        return reader(load, recipe.train.steps, leading[0], at_once).read(seeds, steps)
+
     def make(seeds: Int[Array, "P"], first: int, stop: int) -> Example:
         arrays, on_host = [np.zeros(a.shape, a.dtype) for a in loaded], np.asarray(seeds)
-        for seed in set(on_host.tolist()):
-            for step in range(first, stop):
-                rows = recipe.load("train", seed, step * count, count, size, None)
+        for seed, chunk in read(set(on_host.tolist()), range(first, stop)).items():
+            for slot, rows in enumerate(chunk):
                 for array, own in zip(arrays, rows, strict=True):
-                    array[step - first, on_host == seed] = own
+                    array[slot, on_host == seed] = own
         return program(seeds, np.int32(first), jax.device_put(arrays, sharding))
 
     seeds = placement.abstract(np.zeros(1, np.int32))

@@ -243,6 +243,16 @@ def test_a_set_of_arrays_in_shards_is_the_same_data_held_or_streamed(tfds, encod
     assert examples(streamed) == held
 
 
+def test_float_images_are_unpacked_from_their_four_bytes(tfds, monkeypatch):
+    depths = np.float32(GREY / 255)[..., None]
+    feature = tfds.features.Image(shape=(8, 12, 1), dtype=np.float32)
+    # TFDS does the packing. Only its writer of PNG files, which is TensorFlow's, is replaced.
+    encoder = type(feature._image_encoder).__base__
+    monkeypatch.setattr(encoder, "_encode_image", lambda _, image: encoded(image))
+    prepare(define(tfds, "depths", feature, depths.__getitem__))
+    assert_holds(Images(tfds="depths"), GREY)
+
+
 def test_an_unreadable_record_is_named(tfds):
     def stored(n):
         return io.BytesIO(encoded(COLOUR[n])[: 99 if n == 55 else None])

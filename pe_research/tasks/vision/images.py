@@ -8,6 +8,7 @@ import numpy as np
 
 from pe_research.core import UsageError
 from pe_research.core.options import Fraction, Within
+from pe_research.core.resolution import Shape
 from pe_research.tasks.data import tfds_sets
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.data.split_names import some
@@ -116,6 +117,10 @@ class Images(ImageTask):
 
     def count(self, stream: Stream) -> int:
         return len(self._data.labels[stream])
+
+    def is_streamed(self, shape: Shape) -> bool:
+        """Whether the training images are too many to hold at this size."""
+        return not self._data.fits("train", shape)
 
     def originals(self, seed: int, first: int, count: int, view: View) -> Originals:
         places, data = in_epochs(self.count("train"), seed, first + np.arange(count)), self._data

@@ -17,6 +17,7 @@ from pe_research.models import Model, ViT
 from pe_research.tasks import ImageTask, View
 from pe_research.tasks.image_task import Growth
 from pe_research.tasks.task import Stream
+from pe_research.tasks.vision.images import Images
 from pe_research.training.augmentation import (
     check_augmentation,
     mixed,
@@ -73,6 +74,15 @@ class ImageRecipe(HostRecipe):
     @property
     def splits_may_overlap(self) -> bool:
         return not (self.task.is_shipped and self.task.fingerprint)
+
+    @property
+    def reads_ahead(self) -> bool:
+        """If each batch is decoded, cropped or recoloured. A plug-in may not expect threads."""
+        train = self.train
+        is_worked_on = train.min_crop_area is not None or train.three_augment or train.color_jitter
+        return type(task := self.task) is Images and (
+            bool(is_worked_on) or task.is_streamed(shape_of(train.resolution))
+        )
 
     @property
     def vocabulary(self) -> list[object]:

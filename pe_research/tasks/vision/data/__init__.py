@@ -1,1 +1,1 @@
-"""Data sets of real images. TFDS and Grain are slow to import, so they load on first use."""
+"""Data sets of real images. TFDS is slow to import, so it loads on first use."""

@@ -1,11 +1,11 @@
-"""A split data set, whose images come from memory if they fit, and otherwise through Grain."""
+"""A split data set, whose images come from memory if they fit, and otherwise from disk."""
 
 import functools
 import hashlib
 import math
 import os
+import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -16,11 +16,11 @@ from pe_research.tasks.image_task import Picture, Stream, center_cropped, resize
 from pe_research.tasks.vision.data.decoding import FULL_RANGES, scaled
 from pe_research.tasks.vision.data.index import (
     IDENTITY,
-    THREADS,
     content_hash,
     in_blocks,
     index_of,
     ranges_of,
+    require_visible,
     split,
 )
 from pe_research.tasks.vision.data.source import ImageRecords
@@ -37,14 +37,20 @@ def _memory_budget() -> int:
     return int(text) * 2**20
 
 
+def _use(stream: Stream) -> str:
+    """Training has a budget of its own, so that scoring never pushes it out."""
+    return "train" if stream == "train" else "scoring"
+
+
 class Dataset:
     def __init__(self, source: ImageRecords, center_crop: float | None = None) -> None:
-        # Training has a budget of its own, so that scoring never pushes it out.
         self._free_bytes = dict.fromkeys(("train", "scoring"), _memory_budget())
         self._held: dict[tuple[Stream, Shape], tuple[Batch, int]] = {}  # With how many are read.
+        self._filling = threading.Lock()  # Batches are read ahead on several threads.
         self._originals: dict[int, Picture] = {}  # By record number.
         self._center_crop = center_crop
         self._source, self._index = source, index_of(source)
+        require_visible(source, self._index)
         self._records, self.left_out = split(source, self._index)
         self.classes, self.skipped = source.classes, source.skipped
         self.channels = int(self._index["channels"].max())
@@ -62,24 +68,34 @@ class Dataset:
 
     def images(self, stream: Stream, places: Int[np.ndarray, "B"], shape: Shape) -> Batch:
         """The images at these places in a stream, scaled to `shape`."""
-        records, key = self._records[stream], (stream, shape)
-        if key not in self._held:
-            whole = (len(records), *shape, self.channels)
-            use = "train" if stream == "train" else "scoring"
-            size = math.prod(whole) * np.dtype(self.dtype).itemsize
-            if size > self._free_bytes[use]:
-                return self._streamed(records[places], shape)
-            self._free_bytes[use] -= size
-            self._held[key] = np.empty(whole, self.dtype), 0
-        held, filled = self._held[key]
-        if places.max() >= filled:
-            end = len(records) if stream == "train" else places.max() + 1
-            load = functools.partial(self._load, shape=shape)
-            for block in in_blocks(load, records[filled:end].tolist()):
-                held[filled : filled + len(block)] = block
-                filled += len(block)
-            self._held[key] = held, filled
+        load = functools.partial(self._load, shape=shape)
+        with self._filling:
+            held = self._hold(stream, shape, int(places.max()) + 1)
+        if held is None:
+            return np.concatenate(list(in_blocks(load, self._records[stream][places].tolist())))
         return held[places]
+
+    def fits(self, stream: Stream, shape: Shape) -> bool:
+        values = len(self._records[stream]) * math.prod(shape) * self.channels
+        size = values * np.dtype(self.dtype).itemsize
+        return size <= self._free_bytes[_use(stream)] or (stream, shape) in self._held
+
+    def _hold(self, stream: Stream, shape: Shape, count: int) -> Batch | None:
+        """The whole stream, with at least the first `count` read. None if it does not fit."""
+        records, key = self._records[stream], (stream, shape)
+        if not self.fits(stream, shape):
+            return None
+        if key not in self._held:
+            self._held[key] = np.empty((len(records), *shape, self.channels), self.dtype), 0
+            self._free_bytes[_use(stream)] -= self._held[key][0].nbytes
+        held, filled = self._held[key]
+        end = len(records) if stream == "train" else count
+        load = functools.partial(self._load, shape=shape)
+        for block in in_blocks(load, records[filled:end].tolist()):
+            held[filled : filled + len(block)] = block
+            filled += len(block)
+        self._held[key] = held, filled
+        return held
 
     def originals(self, places: Int[np.ndarray, "B"]) -> Iterator[Picture]:
         """The images at these places in the training stream, at their own sizes."""
@@ -92,14 +108,6 @@ class Dataset:
                 self._free_bytes["train"] -= pixels.nbytes
                 self._originals[number] = pixels
             yield np.broadcast_to(pixels, (*pixels.shape[:2], self.channels))
-
-    def _streamed(self, records: Int[np.ndarray, "B"], shape: Shape) -> Batch:
-        import grain
-
-        blocks: Any = [part.tolist() for part in np.array_split(records, THREADS) if len(part)]
-        loaded = grain.MapDataset.source(blocks).map(functools.partial(self._load, shape=shape))
-        options = grain.ReadOptions(num_threads=len(blocks), prefetch_buffer_size=len(blocks))
-        return np.concatenate(list(loaded.to_iter_dataset(options)))
 
     def _load(self, numbers: list[int], shape: Shape) -> Batch:
         images = np.empty((len(numbers), *shape, self.channels), self.dtype)

@@ -57,13 +57,21 @@ def samples(data: bytes) -> Samples:
     if image.width * image.height > MOST_PIXELS:
         raise ValueError(f"it has more than the limit of {MOST_PIXELS:,} pixels")
     if image.mode[0] in "IF":  # Pillow's own conversion would clip these to white.
-        values = np.asarray(_upright(image))[..., None]
-        if not np.isfinite(values).all():
-            raise ValueError("it has values that are not finite")
-        return values
+        return _finite(np.asarray(_upright(image))[..., None])
     if (deep := _deep_colour(image, data)) is not None:
         return deep
     return _eight_bits(_upright(image))
+
+
+def packed_floats(data: bytes) -> Samples:
+    """TFDS stores the four bytes of each float32 as the channels of an RGBA PNG file."""
+    return _finite(np.asarray(opened(io.BytesIO(data))).view("<f4"))
+
+
+def _finite(values: Samples) -> Samples:
+    if not np.isfinite(values).all():
+        raise ValueError("it has values that are not finite")
+    return values
 
 
 def _eight_bits(image: Image.Image) -> Samples:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import hashlib
 import os
 import sys
@@ -23,7 +24,7 @@ from pe_research.tasks.vision.data.source import ImageRecords
 T = TypeVar("T")
 Index = Shaped[np.ndarray, "records"]
 
-THREADS = min(16, os.cpu_count() or 1)
+_THREADS = min(32, os.cpu_count() or 1)  # They share one interpreter lock, so more gain little.
 # What the fingerprint covers: a hash of each file's bytes, and what is known of it.
 IDENTITY = np.dtype([("digest", "<u8"), ("label", "<i4"), ("channels", "u1")])
 _ENTRY = np.dtype(
@@ -33,6 +34,7 @@ _ENTRY = np.dtype(
         ("needs_float", "?"),
         ("kind", "i1"),  # 0 for integers of more than 8 bits, 1 for floats, and otherwise -1.
         ("extremes", "<f8", 2),
+        ("shown", "<f4", 2),  # The darkest and the brightest pixel, from 0 to 255.
     ]
 )
 _HELD_OUT_SHARE = 10  # One image in this many.
@@ -44,18 +46,24 @@ def content_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
+@functools.cache
+def _threads() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(_THREADS)
+
+
 def in_blocks(function: Callable[[list[int]], T], numbers: Sequence[int]) -> Iterator[T]:
-    blocks = [list(numbers[start : start + _BLOCK]) for start in range(0, len(numbers), _BLOCK)]
-    pool = concurrent.futures.ThreadPoolExecutor(THREADS)
-    try:
-        yield from pool.map(function, blocks)
-    finally:  # Ctrl-C must not wait for the whole data set.
-        pool.shutdown(cancel_futures=True)
+    """Spreads even one batch over all threads. `function` must not call this again.
+
+    Blocks that have not begun are dropped with the iterator, so Ctrl-C does not wait for them.
+    """
+    size = max(1, min(_BLOCK, -(-len(numbers) // _THREADS)))
+    blocks = [list(numbers[start : start + size]) for start in range(0, len(numbers), size)]
+    return _threads().map(function, blocks)
 
 
 def index_of(source: ImageRecords) -> Index:
     """It is kept on disk, so that a large set is read through once on each machine."""
-    file = cache_folder("images") / f"index-2-{source.stamp}.npy"
+    file = cache_folder("images") / f"index-3-{source.stamp}.npy"
     with contextlib.suppress(Exception):  # A cache in any state is only slow.
         index = np.load(file)
         if index.dtype == _ENTRY and index.shape == (source.count,):
@@ -82,6 +90,23 @@ def ranges_of(index: Index) -> tuple[Range, Range]:
     )
 
 
+def require_visible(source: ImageRecords, index: Index) -> None:
+    """A model would train on a blank set without a word, and score chance."""
+    darkest, brightest = index["shown"].T
+    if np.quantile(brightest, 0.9) - np.quantile(darkest, 0.1) >= 1:
+        return
+    sizes, remedy = np.abs(index["extremes"]).max(axis=1), "Check how they were saved."
+    if np.ptp(index["shown"]) >= 1 and sizes.any():
+        low, high = index["extremes"][sizes.argmax()]
+        remedy = (
+            f"All share one scale, and {source.describe(int(sizes.argmax()))} has values from "
+            f"{low:g} to {high:g}. Clip or remove such images."
+        )
+    raise UsageError(
+        f"Most images of {source.where} come out blank, within 1 of 255 levels. {remedy}"
+    )
+
+
 def _scan(source: ImageRecords, ranges: tuple[Range, Range]) -> Index:
     index, faults = np.zeros(source.count, _ENTRY), {}
 
@@ -98,6 +123,7 @@ def _scan(source: ImageRecords, ranges: tuple[Range, Range]) -> Index:
                     pixels.dtype != np.uint8,
                     found.dtype.kind == "f" if is_deep else -1,
                     (colour(found).min(), colour(found).max()) if is_deep else (0, 0),
+                    (pixels.min(), pixels.max()),
                 )
             except Exception as error:  # Pillow raises many kinds.
                 faults[number] = f"\n  {source.describe(number)}: {error}"

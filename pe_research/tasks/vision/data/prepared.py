@@ -66,7 +66,8 @@ class TfdsRecords:
 
     def decode(self, data: bytes) -> Samples:
         if self._encoding == "file":
-            return decoding.samples(data)
+            is_float = self._image.np_dtype == np.float32
+            return decoding.packed_floats(data) if is_float else decoding.samples(data)
         data = zlib.decompress(data) if self._encoding == "zlib" else data
         return np.frombuffer(data, np.uint8).reshape(*self._image.shape[:2], -1)
 
