@@ -150,9 +150,14 @@ def locate(name: str, revision: str | None) -> Files:
             f"{name!r} is neither a folder nor a name on the Hugging Face Hub. Give the folder "
             f"that holds {CONFIG}, or a name such as EleutherAI/pythia-70m."
         )
-    if not (config := _from_hub(name, CONFIG, revision)):
-        raise UsageError(f"{name} has no {CONFIG}. Choose a model for the transformers library.")
-    return Repository(name, config.parent.name)  # The client's cache has a folder for each commit.
+    return on_hub(name, CONFIG, revision)
+
+
+def on_hub(name: str, file: str, revision: str | None) -> Repository:
+    """A repository that has `file`, at the commit that `revision` or else `main` stands for."""
+    if not (path := _from_hub(name, file, revision)):
+        raise UsageError(f"{name} on the Hugging Face Hub has no {file}. Choose one that has.")
+    return Repository(name, path.parent.name)  # The client's cache has a folder for each commit.
 
 
 def _from_hub(name: str, file: str, revision: str | None) -> Path | None:
@@ -165,6 +170,11 @@ def _from_hub(name: str, file: str, revision: str | None) -> Path | None:
         return Path(cached) if isinstance(cached, str) else None
     except hub.errors.RemoteEntryNotFoundError:
         return None
+    except hub.errors.HFValidationError:
+        raise UsageError(
+            f"There is no folder {name}, and it cannot be a name on the Hugging Face Hub. Those "
+            "look like EleutherAI/pythia-70m, and have no -- or .. in them."
+        ) from None
     except Exception as error:  # Its text could hold a token, or the password of a proxy.
         raise UsageError(
             f"There is no folder {name}, and the Hugging Face Hub did not give its {file}"

@@ -51,7 +51,7 @@ def server(tmp_path, monkeypatch):
         def log_request(self, *_):
             server.asked.append(self.path)
 
-    def from_hub(name, file):
+    def from_hub(name, file, revision):
         server.asked.append(name)
         return str((server.folder / name / file).resolve(strict=True))
 
@@ -63,7 +63,7 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setattr(sources, "_URL", url)
         monkeypatch.setattr(sources, "_SHA256", hashlib.sha256(PLAY.encode()).hexdigest())
         monkeypatch.setattr(hub, "hf_hub_download", from_hub)
-        monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_: None)
+        monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: None)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
@@ -203,7 +203,7 @@ def test_a_tokenizer_is_a_file_a_folder_or_a_name_and_is_in_the_fingerprint(corp
     file = saved(server.folder / "someone/tiny", BPE)
     names = [file, str(Path(file).parent), "someone/tiny"]
     (same,) = {Text(path=corpus, tokenizer=name).fingerprint for name in names}
-    assert server.asked == ["someone/tiny"]
+    assert set(server.asked) == {"someone/tiny"}
     renamed = json.loads(json.dumps(BPE).replace("<end>", "<eos>"))
     saved(Path(file).parent, renamed)
     assert Text(path=corpus, tokenizer=file).fingerprint not in (

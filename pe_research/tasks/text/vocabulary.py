@@ -13,7 +13,7 @@ from jaxtyping import Int
 from pe_research.core.caching import digest
 from pe_research.errors import UsageError
 from pe_research.pretrained import Checkpoint, open_checkpoint
-from pe_research.pretrained.files import HUB_NAME, TOKENIZER
+from pe_research.pretrained.files import HUB_NAME, TOKENIZER, on_hub
 from pe_research.pretrained.tokenizer import BYTE_OF
 from pe_research.tasks.data.files import expanded
 from pe_research.tasks.text.characters import Characters
@@ -57,7 +57,7 @@ class Tokenizer:
             )
         checkpoint = _checkpoint(name, revision)
         self._name = name
-        self.file = file = checkpoint.tokenizer if checkpoint else _file(name)
+        self.file = file = checkpoint.tokenizer if checkpoint else _file(name, revision)
         try:
             parts = json.loads(tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig")).to_str())
             parts |= {"truncation": None, "padding": None}
@@ -162,26 +162,27 @@ def _end_of_text(checkpoint: Checkpoint, count: int) -> int:
     return checkpoint.eos
 
 
-def _file(name: str) -> Path:
+def hub_commit(name: str) -> str:
+    """The commit that a tokenizer's name stands for on this machine. Empty for a local one."""
+    if not name.startswith(CHECKPOINT):
+        return on_hub(name, TOKENIZER, None).commit if _is_on_hub(name) else ""
+    source = name.removeprefix(CHECKPOINT)
+    return "" if expanded(source).is_dir() else open_checkpoint(source).revision
+
+
+def _is_on_hub(name: str) -> bool:
     path = expanded(name)
-    is_in_a_folder = "/" in name and path.parent.exists()
-    if path.exists() or path.suffix == ".json" or is_in_a_folder or not HUB_NAME.fullmatch(name):
-        if not (file := path / TOKENIZER if path.is_dir() else path).is_file():
-            raise UsageError(
-                f"There is no file {file.absolute()}. As tokenizer, give a {TOKENIZER}, its "
-                "folder, or a name on the Hugging Face Hub."
-            )
-        return file
+    is_local = path.exists() or path.suffix == ".json" or ("/" in name and path.parent.exists())
+    return not is_local and bool(HUB_NAME.fullmatch(name))
 
-    import huggingface_hub as hub
 
-    # The copy on disk comes first, so that a change on the Hub cannot reach a sweep halfway.
-    if isinstance(cached := hub.try_to_load_from_cache(name, TOKENIZER), str):
-        return Path(cached)
-    try:
-        return Path(hub.hf_hub_download(name, TOKENIZER))
-    except Exception as error:  # Its text could hold the password of a proxy.
+def _file(name: str, revision: str | None) -> Path:
+    if _is_on_hub(name):
+        return on_hub(name, TOKENIZER, revision).require(TOKENIZER, "Download it again.")
+    path = expanded(name)
+    if not (file := path / TOKENIZER if path.is_dir() else path).is_file():
         raise UsageError(
-            f"The tokenizer {name} is not on disk, and the Hugging Face Hub did not give its "
-            f"{TOKENIZER} ({type(error).__name__}). Check the name and the network, or give a file."
-        ) from None
+            f"There is no file {file.absolute()}. As tokenizer, give a {TOKENIZER}, its folder, or "
+            "a name on the Hugging Face Hub."
+        )
+    return file
