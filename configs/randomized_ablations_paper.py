@@ -19,7 +19,7 @@ SCHEMES = [
 def get_config() -> ml_collections.ConfigDict:
     config = ml_collections.ConfigDict()
     config.task = "bucket_sort"
-    config.train = {"steps": 1_000_000, "checkpoint_every": 10_000}
+    config.train = {"steps": 1_000_000}
     config.eval = {"lengths": list(range(20, 501, 20)), "dropout": True}
     config.sweep = {
         "encoding": [f"randomized({options})+transformer_xl" for options in SCHEMES],

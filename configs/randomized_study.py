@@ -51,7 +51,6 @@ def get_config() -> ml_collections.ConfigDict:
         "steps": 1_000_000,
         "batch_size": 128,
         "max_length": 40,
-        "checkpoint_every": 10_000,
     }
     # The released code leaves dropout on while it evaluates.
     config.eval = {"lengths": list(range(1, 501)), "examples": 512, "dropout": True}

@@ -99,7 +99,7 @@ class TrainSettings(Options):
     only: Names = ()
     start_from: Annotated[str | None, Parsed(_location)] = None
     start_where: Names = ()
-    checkpoint_every: Count = 1000
+    checkpoint_every: Count | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,12 +3,12 @@
 import dataclasses
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
+from pe_research.errors import StorageError
 from pe_research.identity.changes import stamp
 from pe_research.models import Weights
 from pe_research.runs.config import EngineSettings
@@ -20,17 +20,20 @@ from pe_research.training.recipe import InputSize
 from pe_research.training.selection import Kept, Selector
 from pe_research.training.settings import EvalSettings
 from pe_research.training.step import State
-from pe_research.workdir.checkpoints import Checkpoint, Checkpoints
+from pe_research.workdir.checkpoints import Checkpoint
 from pe_research.workdir.lease import Lease, Taken
 from pe_research.workdir.members import first_state, members_of
-from pe_research.workdir.records import File, Training, encode
+from pe_research.workdir.records import Training
 from pe_research.workdir.store import Unit
 from pe_research.workers import provenance
+from pe_research.workers.saving import Saver
 from pe_research.workers.scoring import Scorer
 
 CURVE_POINTS = 100  # The most that a training curve has.
+_LONGEST_STRETCH = 4096  # Steps in one call of `Population.train`, which lists them beforehand.
 
-# Told what the unit is doing, and how many model-steps it has made since the last call.
+# Told what the unit is doing, and how many model-steps it has made since the last call. While
+# there is work to save, the activity starts with "training".
 Report = Callable[[str, int], None]
 
 
@@ -53,6 +56,7 @@ class Job:
         engine = EngineSettings(**self.request["engine"])
         buckets = training_buckets(self.recipe, len(self.runs), engine.buckets, accelerators())
         self.population = Population(self.recipe, members_of(self.runs), buckets, self.budget)
+        self.saver = Saver(self.unit, self.lease)
         self.scorer = self._scorer(self.settings)
         self.window = max(1, -(-self.recipe.train.steps // CURVE_POINTS))
 
@@ -64,14 +68,14 @@ class Job:
         stamp(unit, self.recipe, population=self.population)
         is_whole = bool(unit.scored_with(thorough=True))
         if saved := unit.weights.latest(self.population.shapes.weights):
-            self._return_to(saved)
+            self.saver.return_to(saved)
         elif is_whole and not self.scorer.lacks_any():  # The scores stand without their weights.
             return self.scorer.mark_done()
         elif self.request.get("never_train"):
             raise RuntimeError("The final weights are damaged or missing.")
         elif met := unit.met():
             # Trained again elsewhere, the model would not be quite the one that was scored.
-            self._write(unit.owed, [*(unit.owed.read() or ()), *met])
+            self.saver.write(unit.owed, [*(unit.owed.read() or ()), *met])
             unit.retire()
             stamp(unit, self.recipe, population=self.population)
         weights = saved.arrays if saved else self._train()
@@ -88,6 +92,8 @@ class Job:
                 scorer = self._scorer(EvalSettings(**with_known_extensions(owed)))
                 scorer.score(weights, self.recipe.train.steps)
                 scorer.finish(weights)
+        except StorageError:  # It says nothing of the scores, which stay owed.
+            raise
         except Exception:
             self._begin("scoring")  # It raises again if the job was only told to stop.
             self.unit.owed.remove()
@@ -95,72 +101,60 @@ class Job:
         self.unit.owed.remove()
 
     def _scorer(self, settings: EvalSettings) -> Scorer:
-        return Scorer(self.unit, settings, self.budget, self._begin, self._write)
+        return Scorer(self.unit, settings, self.budget, self._begin, self.saver.write)
 
     def _train(self) -> Weights:
-        train, every = self.recipe.train, self.settings.every
-        steps, shapes = train.steps, self.population.shapes
+        train, shapes = self.recipe.train, self.population.shapes
         # Loss and accuracy, summed over each window of steps.
-        sums = np.zeros((2, len(self.unit.runs), -(-steps // self.window)))
+        sums = np.zeros((2, len(self.unit.runs), -(-train.steps // self.window)))
         kept = Kept.at_start(shapes.weights) if train.validate_every else None
         saved = self.unit.checkpoints.latest({"state": shapes, "sums": sums, "kept": kept})
-        self._return_to(saved or Checkpoint(0, None, {}))
+        self.saver.return_to(saved or Checkpoint(0, None, {}))
         if saved:
             step, state, sums = saved.step, saved.arrays["state"], np.array(saved.arrays["sums"])
             kept = saved.arrays["kept"]
         else:
             step, state = 0, first_state(self.population, self.runs, self.unit.workdir)
             kept = kept and kept._replace(weights=state.weights)
+        del saved  # Or its arrays would be held until the end.
 
-        if not steps:
-            self._save(self.unit.weights, 0, state.weights, self._record(state, None, sums, 0, 0))
-            return state.weights
-
+        every, by_steps = self.settings.every, self.request["checkpoint_every"]
+        intervals = by_steps or _LONGEST_STRETCH, every, train.validate_every
         selector = kept and Selector(self.recipe, self.budget, self._report_check)
-        activity = "compiling"
-        while True:
-            if step and every and step % every == 0:
-                self.scorer.score(state.weights, step)
-            self._begin(activity)
-            intervals = self.request["checkpoint_every"], every, train.validate_every
-            stop = min(steps, *((step // n + 1) * n for n in intervals if n))
-            state, metrics = self.population.train(
-                state, step, stop, lambda made: self.report("training", made), self._interrupted
-            )
-            start, step = step, step + metrics.loss.shape[1]
-            np.add.at(sums.T, np.arange(start, step) // self.window, np.stack(metrics).T)
-            # Before saving, so that no checkpoint has passed a check without its outcome.
-            kept = selector.checked(kept, state, step) if selector and kept else None
-            record = self._record(state, kept, sums, start, step)
-            if step == steps or np.all(state.diverged_at + (kept.stopped_at if kept else 0)):
-                weights = (kept or state).weights
-                self._save(self.unit.weights, steps, weights, record)
-                return weights
-            arrays = {"state": state, "sums": sums, "kept": kept}
-            self._save(self.unit.checkpoints, step, arrays, record)
-            activity = "training"
+        first = last_saved = step
+        with self.saver.in_background():
+            while step < train.steps:
+                if step == last_saved:
+                    if step and every and step % every == 0:
+                        self.scorer.score(state.weights, step)
+                    self._begin("compiling" if step == first else "training")
+                stop = min(train.steps, *((step // n + 1) * n for n in intervals if n))
+                state, metrics = self.population.train(
+                    state, step, stop, lambda made: self.report("training", made), self._must_save
+                )
+                start, step = step, step + metrics.loss.shape[1]
+                np.add.at(sums.T, np.arange(start, step) // self.window, np.stack(metrics).T)
+                # Before saving, so that no checkpoint has passed a check without its outcome.
+                kept = selector.checked(kept, state, step) if selector and kept else None
+                have_ended = np.all(state.diverged_at + (kept.stopped_at if kept else 0))
+                if step == train.steps or have_ended:
+                    break
+                if self._must_save() or any(step % n == 0 for n in (by_steps, every) if n):
+                    arrays = {"state": state, "sums": sums, "kept": kept}
+                    record = self._record(state, kept, sums, first, step)
+                    self.saver.save(self.unit.checkpoints, step, arrays, record)
+                    last_saved = step
+            weights = (kept or state).weights
+            record = self._record(state, kept if step else None, sums, first, step)
+            self.saver.save(self.unit.weights, train.steps, weights, record)
+        return weights
+
+    def _must_save(self) -> bool:
+        is_due = self.saver.is_due and not self.request["checkpoint_every"]
+        return is_due or self.saver.has_failed or self._interrupted()
 
     def _report_check(self, size: InputSize) -> None:
-        self.report(f"validating {self.recipe.axis} {size}", 0)
-
-    def _return_to(self, checkpoint: Checkpoint) -> None:
-        """Makes the unit's results those of the checkpoint: none later, and none damaged."""
-        self.lease.confirm()
-        for file in self.unit.score_files():
-            if not (record := file.read()) or record["step"] > checkpoint.step:
-                self.unit.done.remove()  # What it says has been met may have been in this file.
-                file.remove()
-        if not checkpoint.records:
-            self.unit.training.remove()
-        for name, contents in checkpoint.records.items():
-            self.unit.folder.update(name, contents)
-
-    def _save(self, where: Checkpoints, step: int, arrays: Any, record: Training) -> None:
-        scores = {file.name: file.read() for file in self.unit.score_files()}
-        records = {name: encode(contents) for name, contents in scores.items() if contents}
-        self.lease.confirm()
-        where.save(Checkpoint(step, arrays, records | {self.unit.training.name: encode(record)}))
-        self._write(self.unit.training, record)
+        self.report(f"training (validating {self.recipe.axis} {size})", 0)
 
     def _record(
         self,
@@ -180,7 +174,7 @@ class Job:
             "versions": provenance.versions(),
             "revision": provenance.revision(),
         }
-        earlier = self.unit.training.read()
+        earlier = self.saver.training
         history = earlier["history"] if earlier else []
         if not history or not setup.items() <= history[-1].items():
             history.append({"from_step": start} | setup)
@@ -200,11 +194,9 @@ class Job:
         return self.stopping.is_set() or self.lease.lost
 
     def _begin(self, activity: str) -> None:
-        """Called only when nothing is unsaved."""
+        """Called only when the saver has been given all that there is to save."""
         if self._interrupted():
+            self.saver.wait()
             raise Paused if self.stopping.is_set() else Taken
-        self.report(activity, 0)
-
-    def _write(self, file: File[Any], record: Any) -> None:
-        self.lease.confirm()
-        file.write(record)
+        is_unsaved = self.saver.is_busy and activity != "training"
+        self.report(f"training ({activity})" if is_unsaved else activity, 0)

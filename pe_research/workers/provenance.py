@@ -11,9 +11,14 @@ from pathlib import Path
 _LIBRARIES = ("pe-research", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint")
 
 
+def _installed(name: str) -> importlib.metadata.Distribution | None:
+    """None for a package that is run from its folder."""
+    return next(iter(importlib.metadata.distributions(name=name)), None)
+
+
 @functools.cache
 def versions() -> dict[str, str]:
-    found = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    found = {name: getattr(_installed(name), "version", "unknown") for name in _LIBRARIES}
     return found | {"python": platform.python_version()}
 
 
@@ -24,7 +29,8 @@ def revision() -> str:
         return shipped
     root = Path(__file__).parents[2]
     if not (root / ".git").exists():
-        origin = importlib.metadata.distribution("pe-research").read_text("direct_url.json")
+        package = _installed("pe-research")
+        origin = package.read_text("direct_url.json") if package else None
         return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id", "")
 
     def git(*arguments: str) -> str:

@@ -1,5 +1,7 @@
 """Edits to the package, made in this process."""
 
+import shutil
+import time
 import uuid
 
 import jax
@@ -7,6 +9,7 @@ import optax
 
 from pe_research.identity import source
 from pe_research.models import parts
+from pe_research.workdir.store import Workdir
 
 
 def edit(monkeypatch, part=None):
@@ -21,3 +24,12 @@ def edit(monkeypatch, part=None):
 
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def copy_once_saved(workdir, copy, step):
+    """A workdir as a kill would leave it, once the thread that saves has reached `step`."""
+    deadline = time.monotonic() + 180
+    while step not in [unit.step() for unit in Workdir.open(workdir).units()]:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    shutil.copytree(workdir, copy, ignore=shutil.ignore_patterns("running.json", "*.partial"))

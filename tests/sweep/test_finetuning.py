@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 from corpora import SENTENCEPIECE, saved
-from editing import edit, files
+from editing import copy_once_saved, edit, files
 from tiny import TINY, VIT, members_of, recipe_of
 
 from pe_research import analysis
@@ -88,8 +88,7 @@ def tuned(family):
 
     def copying(self, state, start, *rest):
         if start == 3:
-            ignore = shutil.ignore_patterns("running.json", "*.partial")
-            shutil.copytree(workdir, family.root / "halfway", ignore=ignore)
+            copy_once_saved(workdir, family.root / "halfway", start)
         return train(self, state, start, *rest)
 
     with pytest.MonkeyPatch.context() as patch:

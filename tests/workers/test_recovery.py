@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from editing import copy_once_saved
 from tiny import TINY
 
 from pe_research import analysis
@@ -37,8 +38,7 @@ def originals(tmp_path_factory, no_figures):
 
     def copying(self, state, start, *rest):
         if start == 14:
-            ignore = shutil.ignore_patterns("running.json", "*.partial")
-            shutil.copytree(root / "finished", root / "halfway", ignore=ignore)
+            copy_once_saved(root / "finished", root / "halfway", start)
         return train(self, state, start, *rest)
 
     with pytest.MonkeyPatch.context() as patch:
