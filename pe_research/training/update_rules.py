@@ -4,17 +4,24 @@ A rule turns gradients into a step for a learning rate of 1. Weight decay is alw
 passes through no moment.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import jax
-import optax
-from optax import GradientTransformation
+from etils import epy
 
 from pe_research.core import Count, Positive, UsageError, spec
 from pe_research.core.options import NonNegative, Rate, convert
+
+with epy.lazy_imports():  # A config is checked before JAX is imported.
+    import jax
+    import optax
+
+if TYPE_CHECKING:
+    from optax import GradientTransformation
 
 Betas = tuple[float, float]
 
