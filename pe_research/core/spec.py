@@ -106,15 +106,8 @@ def build(
     spec: str, kind: str, known: Mapping[str, type[NamedT]], absent: Mapping[str, str] | None = None
 ) -> list[NamedT]:
     """The objects that the terms of `spec` name, in order. `absent` says why some do not exist."""
-    try:
-        written = terms(spec)
-    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        raise UsageError(
-            f"Cannot read the {kind} {spec!r}. Write names joined by +, with literal keyword "
-            "options and text in quotes: name(size=8, layout='half')+other."
-        ) from None
     built = []
-    for name, options in written:
+    for name, options in terms(spec, kind):
         if name not in known and absent and name in absent:
             raise UsageError(f"{name} is not implemented. {absent[name]} A --plugin can add it.")
         if name not in known:
@@ -129,10 +122,16 @@ def build(
     return built
 
 
-def terms(spec: str) -> list[tuple[str, dict[str, Any]]]:
+def terms(spec: str, kind: str = "spec") -> list[tuple[str, dict[str, Any]]]:
     """The name of each term, and its options as they are written."""
-    # In brackets, a # is an error and cannot silently cut off its end.
-    return list(_terms(ast.parse(f"({' '.join(spec.splitlines())})", mode="eval").body))
+    try:
+        # In brackets, a # is an error and cannot silently cut off its end.
+        return list(_terms(ast.parse(f"({' '.join(spec.splitlines())})", mode="eval").body))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise UsageError(
+            f"Cannot read the {kind} {spec!r}. Write names joined by +, with literal keyword "
+            "options and text in quotes: name(size=8, layout='half')+other."
+        ) from None
 
 
 def _terms(node: ast.expr) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,22 +1,31 @@
 """The block contract: options over shared parts, and the methods that arrange those parts."""
 
+from __future__ import annotations
+
 import dataclasses
 import difflib
 import inspect
 import math
-from typing import Annotated, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
 
-import flax.linen as nn
-from jaxtyping import Array, Float
+from etils import epy
 
-from pe_research.core import Context, Dims, Natural, Positive
+from pe_research.core import Natural, Positive
 from pe_research.core.options import Parsed, Rate, convert, option_types, refuse_options
 from pe_research.core.spec import Named
-from pe_research.models import initializers
-from pe_research.models.initializers import Init
-from pe_research.models.parts import GATED, Activation, Mlp, product
+from pe_research.models.choices import GATED, WITH_STD, Init, Mlp
 
-Stream = Float[Array, "Q D"]
+with epy.lazy_imports():  # A config's blocks are checked before JAX is imported.
+    import flax.linen as nn
+
+    from pe_research.models import initializers, parts
+
+if TYPE_CHECKING:
+    from jaxtyping import Array, Float
+
+    from pe_research.core import Context, Dims
+    from pe_research.models.parts import Stream
+
 NormAt = Literal["post", "pre", "both"]
 
 
@@ -116,7 +125,7 @@ class Block(Named):
             "with its own `forward`": ("norm_at", "parallel") * self.overrides("forward"),
             "with norm='rms'": ("norm_bias",) if self.norm == "rms" else (),
             "with mlp='none'": ("mlp_bias", "mlp_dropout", "parallel") * (self.mlp == "none"),
-            f"with init={self.init!r}": ("init_std",) * (self.init not in initializers.WITH_STD),
+            f"with init={self.init!r}": ("init_std",) * (self.init not in WITH_STD),
             "without delta_layers": () if self.delta_layers else ("delta_taps", "delta_negative"),
         }
         for situation, names in idle.items():
@@ -162,7 +171,7 @@ class Block(Named):
         """The MLP."""
         names = ("mlp_gate", "mlp_in") if self.mlp in GATED else ("mlp_in",)
         inputs = [layer.dense(h, layer.hidden, name, self.mlp_bias) for name in names]
-        neurons = layer.neurons(Activation(self.mlp)(*inputs))
+        neurons = layer.neurons(parts.Activation(self.mlp)(*inputs))
         return layer.dense(neurons, h.shape[-1], "mlp_out", self.mlp_bias)
 
     def normalizer(self, dtype: str, name: str) -> nn.Module:
@@ -185,7 +194,7 @@ class Block(Named):
             "kernel_init": self.initializer(name, inputs, dims),
             "bias_init": initializers.for_bias(self.init, inputs),
         }
-        return nn.Dense(outputs, bias, dtype, dot_general=product, name=name, **inits)
+        return nn.Dense(outputs, bias, dtype, dot_general=parts.product, name=name, **inits)
 
     def token_initializer(self, dims: Dims) -> nn.initializers.Initializer:
         normal = (

@@ -1,7 +1,6 @@
 """How each family of models draws its first parameters."""
 
 import math
-from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -9,9 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from pe_research.core import Dims
-
-Init = Literal["study", "normal", "gpt2", "neox", "t5", "torch"]
-WITH_STD = ("normal", "gpt2")
+from pe_research.models.choices import Init
 
 _TO_THE_STREAM = ("out", "mlp_out")
 

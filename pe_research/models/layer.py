@@ -13,8 +13,9 @@ from jaxtyping import Array, ArrayLike, Float
 from pe_research.core import Context, Encoding, Keys, Params, UsageError, attend
 from pe_research.core.composition import with_documents
 from pe_research.core.dropout import dropout
-from pe_research.models.block import Block, Stream
+from pe_research.models.block import Block
 from pe_research.models.delta import GatedDeltaNet
+from pe_research.models.parts import Stream
 from pe_research.models.settings import ModelSettings
 
 # One layer's KV cache. It holds raw keys and values, which hooks transform anew at each use.

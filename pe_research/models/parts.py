@@ -1,14 +1,15 @@
 """The small layers that blocks are made of."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-Mlp = Literal["relu", "gelu", "gelu_tanh", "relu2", "swiglu", "geglu", "none"]
-GATED = ("swiglu", "geglu")
+from pe_research.models.choices import Mlp
+
+Stream = Float[Array, "Q D"]
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": nn.relu,

@@ -1,5 +1,7 @@
 """The `model` section of a config."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import fractions
@@ -7,11 +9,12 @@ import functools
 import math
 from typing import Annotated, Any, Literal, Self, cast
 
-from pe_research.core import Count, Dims, Encoding, Positive, Size, UsageError
+from pe_research import core
+from pe_research.core import Count, Positive, Size, UsageError
 from pe_research.core.options import Options, Parsed, Rate, convert, refuse_options
 from pe_research.models.block import Block, NormAt, factor
 from pe_research.models.blocks import parse_block
-from pe_research.models.parts import GATED
+from pe_research.models.choices import GATED
 
 _MOST_WEIGHTS = 2 * 10**9
 _SPACES = {"encoder": "sequences", "decoder": "sequences", "vit": "grids", "field": "fields"}
@@ -20,7 +23,7 @@ _FOR_TOKENS = ("tied", "embedding_scale", "embedding_std", "head_scale")
 _FOR_ATTENTION = ("qk_norm", "qkv_bias", "attention_scale", "attention_dropout")
 
 
-def kinds_for(encoding: Encoding) -> list[str]:
+def kinds_for(encoding: core.Encoding) -> list[str]:
     return [kind for kind, space in _SPACES.items() if space in encoding.works_on]
 
 
@@ -150,9 +153,9 @@ class ModelSettings(Options):
         return dataclasses.replace(self, layers=self.layers if is_hybrid else layers, width=width)
 
     @functools.cached_property
-    def dims(self) -> Dims:
+    def dims(self) -> core.Dims:
         is_field = self.kind == "field"
-        dims = Dims(
+        dims = core.Dims(
             width=self.width,
             heads=1 if is_field else self.heads,
             head_size=self.head_width,

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from pe_research.models.block import Block
-from pe_research.models.parts import Mlp
+from pe_research.models.choices import Mlp
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

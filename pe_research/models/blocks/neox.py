@@ -3,8 +3,7 @@
 import dataclasses
 
 from pe_research.models.block import Block
-from pe_research.models.initializers import Init
-from pe_research.models.parts import Mlp
+from pe_research.models.choices import Init, Mlp
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

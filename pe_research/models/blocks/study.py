@@ -3,7 +3,7 @@
 import dataclasses
 
 from pe_research.models.block import Block, NormAt, Scale
-from pe_research.models.initializers import Init
+from pe_research.models.choices import Init
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

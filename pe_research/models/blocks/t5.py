@@ -9,7 +9,7 @@ from typing import Literal
 from pe_research.core import Positive
 from pe_research.core.options import Rate
 from pe_research.models.block import Block, Scale
-from pe_research.models.initializers import Init
+from pe_research.models.choices import Init
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
