@@ -1,5 +1,6 @@
-"""The `pe-research` command. JAX is imported only after parsing, so `--help` answers at once."""
+"""The `pe-research` command. `--help`, `status` and a config's mistakes do not wait for JAX."""
 
+import argparse
 import os
 import signal
 import sys
@@ -7,20 +8,28 @@ import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
+from etils import epy
+
 from pe_research.cli.arguments import parse
-from pe_research.errors import Stopped, UsageError
+from pe_research.errors import Stopped, StorageError, UsageError
+
+with epy.lazy_imports():
+    from pe_research.cli import output, quick
 
 __all__ = ["main"]
 
+_UNAVAILABLE = 69  # EX_UNAVAILABLE of sysexits.h.
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0, or 1 if runs or laws failed, 2 for a user's mistake, or 128 plus a signal."""
+    """Returns the exit status.
+
+    That is 0, or 1 if runs, laws or checks failed, 2 for a user's mistake, 69 if a bucket is away
+    or busy, or 128 plus a signal.
+    """
     words = sys.argv[1:] if argv is None else argv
     try:
-        arguments = parse(words)
-        from pe_research.cli import output
-
-        return output.COMMANDS[arguments.command](arguments)
+        return _run(parse(words))
     except UsageError as error:
         print(f"pe-research: {error}", file=sys.stderr)
         return 2
@@ -32,9 +41,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # As in `pe-research list tasks | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
+    except StorageError as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        print(f"pe-research: {cause}. Run the command again later.", file=sys.stderr)
+        return _UNAVAILABLE
     except OSError as error:
         print(f"pe-research: {error}. Put that right and run the command again.", file=sys.stderr)
         return 1
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if _trains_and_scores_nothing(arguments):
+        _keep_to_the_cpu()
+    if arguments.command == "status":
+        return quick.status(arguments)
+    if arguments.command in ("sweep", "plan"):
+        arguments.config = quick.checked_config(arguments)
+    return output.COMMANDS[arguments.command](arguments)
+
+
+def _trains_and_scores_nothing(arguments: argparse.Namespace) -> bool:
+    if arguments.command == "export":
+        return not arguments.extend  # An extension may have to be fitted.
+    return arguments.command in ("plan", "list", "check", "status", "report", "upload")
+
+
+def _keep_to_the_cpu() -> None:
+    """A sweep may be running here. A TPU takes one process, and JAX reserves most of a GPU."""
+    if jax := sys.modules.get("jax"):  # It has read the environment already.
+        jax.config.update("jax_platforms", "cpu")
+    else:
+        os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def _run_as_process() -> NoReturn:

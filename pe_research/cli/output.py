@@ -6,7 +6,6 @@ import sys
 import textwrap
 from collections.abc import Callable
 
-import pandas as pd
 from rich.console import Console
 
 from pe_research import analysis, sweep
@@ -14,11 +13,10 @@ from pe_research.analysis.agreement import is_confirmed
 from pe_research.analysis.agreement_text import agreement_text
 from pe_research.analysis.terminal import rank_table
 from pe_research.cli.plan_text import plan_text
+from pe_research.cli.quick import STATUSES, print_counts
 from pe_research.encodings import not_implemented
 from pe_research.errors import UsageError
 from pe_research.sweep.assignments import work
-
-_STATUSES = ("done", "diverged", "running", "failed", "waiting")
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
@@ -35,14 +33,14 @@ def _sweep(arguments: argparse.Namespace) -> int:
     if results.reported:
         _print_results(results, arguments.workdir)
     else:
-        _print_counts(results.runs)
+        print_counts(results.runs.to_dict("records"))
         print("That is this rank's share. The last rank to finish writes the report.")
     return 1 if results.failed else 0
 
 
 def _work(arguments: argparse.Namespace) -> int:
     results = work(arguments.assignment, arguments.rank, arguments.workers)
-    _print_counts(results.runs)
+    print_counts(results.runs.to_dict("records"))
     if results.reported:
         print("This was the last worker, and it has written the report.")
     return 1 if results.failed else 0
@@ -83,16 +81,6 @@ def _report(arguments: argparse.Namespace) -> int:
         return 0
     print(f"\nAgainst {arguments.against}:\n{agreement_text(results.agreement)}")
     return 0 if is_confirmed(results.agreement) else 1
-
-
-def _status(arguments: argparse.Namespace) -> int:
-    runs = sweep.status(arguments.workdir)
-    _print_counts(runs)
-    for _, run in runs[runs.status == "running"].drop_duplicates("unit").iterrows():
-        print(
-            f"running: {run.task} / {run.encoding}, saved at step {run.step}/{run['train.steps']}"
-        )
-    return 0
 
 
 def _require_single(arguments: argparse.Namespace, *flags: str) -> None:
@@ -169,18 +157,9 @@ def _list(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _print_counts(runs: pd.DataFrame) -> None:
-    counts = ", ".join(f"{runs.status.eq(status).sum():,} {status}" for status in _STATUSES)
-    print(f"{len(runs):,} runs: {counts}")
-    for _, run in runs[runs.status == "failed"].drop_duplicates("unit").iterrows():
-        print(
-            f"failed: {run.task} / {run.encoding}: {run.error} (see units/{run.unit}/failed.json)"
-        )
-
-
 def _print_results(results: sweep.Results, workdir: str) -> None:
-    _print_counts(results.runs)
-    if unfinished := results.runs.status.isin(_STATUSES[2:]).sum():
+    print_counts(results.runs.to_dict("records"))
+    if unfinished := results.runs.status.isin(STATUSES[2:]).sum():
         print(f"This sweep is incomplete: {unfinished:,} runs are missing, so scores may change.")
     print(f"Report: {workdir.rstrip('/')}/report.html")
     print(f"Statistics as CSV, Markdown and LaTeX: {workdir.rstrip('/')}/tables")
@@ -192,7 +171,6 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "work": _work,
     "plan": _plan,
     "evaluate": _evaluate,
-    "status": _status,
     "report": _report,
     "inspect": _inspect,
     "export": _export,

@@ -1,22 +1,30 @@
 """A run: the settings of one model, and its identity."""
 
+from __future__ import annotations
+
 import collections
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from etils import epy
 
 from pe_research.core.caching import digest
-from pe_research.encodings import parse_encoding
 from pe_research.errors import UsageError
 from pe_research.models import ModelSettings
 from pe_research.models.blocks import parse_block
 from pe_research.runs.config import DEFAULTS, RUN_KEYS, Flat, section
-from pe_research.tasks import Task, parse_task
-from pe_research.tasks.text.text import Text
-from pe_research.training.modalities import make_recipe
-from pe_research.training.recipe import Recipe
 from pe_research.training.settings import Member, TrainSettings
+
+with epy.lazy_imports():  # A run's settings are read without JAX.
+    from pe_research import encodings, tasks
+    from pe_research.tasks.text import text
+    from pe_research.training import modalities
+
+if TYPE_CHECKING:
+    from pe_research.tasks import Task
+    from pe_research.training.recipe import Recipe
 
 TRACED_KEYS = ("seed", *(f"train.{name}" for name in Member._fields[1:]))
 # These find a parent. It is the parent that decides the weights, wherever it was found.
@@ -47,7 +55,10 @@ def with_steps_of_epochs(settings: Flat, has_steps: bool) -> Flat:
 
 @functools.lru_cache(maxsize=4096)
 def canonical_specs(task: str, encoding: str) -> Flat:
-    return {"task": parse_task(task).spec, "encoding": parse_encoding(encoding).spec}
+    return {
+        "task": tasks.parse_task(task).spec,
+        "encoding": encodings.parse_encoding(encoding).spec,
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,8 +129,8 @@ class Run:
 
     @property
     def task(self) -> Task:
-        task = parse_task(self.settings["task"])
-        if self.parent and self.parent.is_checkpoint and isinstance(task, Text):
+        task = tasks.parse_task(self.settings["task"])
+        if self.parent and self.parent.is_checkpoint and isinstance(task, text.Text):
             return task.at_revision(self.parent.revision)
         return task
 
@@ -145,9 +156,9 @@ class Run:
         return int(digest([seed, self.parent.generation]), 16) % 2**31 if self.parent else seed
 
     def recipe(self) -> Recipe:
-        recipe = make_recipe(
+        recipe = modalities.make_recipe(
             self.task,
-            parse_encoding(self.settings["encoding"]),
+            encodings.parse_encoding(self.settings["encoding"]),
             ModelSettings(**section(self.settings, "model")),
             TrainSettings(**section(self.settings, "train")),
         )
