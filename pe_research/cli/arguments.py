@@ -141,7 +141,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     for each in (sweep, evaluate, work):
         each.add_argument(
-            "--workers", type=int, metavar="N", help="processes on a CPU (default: one a core)"
+            "--workers",
+            type=int,
+            metavar="N",
+            help="processes (default: one a core on a CPU, and up to four a GPU for small units)",
         )
     sweep.add_argument("--rank", type=int, metavar="R", help="the share to take, from 0")
     sweep.add_argument("--world-size", type=int, metavar="W", help="the number of shares")

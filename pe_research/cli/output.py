@@ -17,6 +17,7 @@ from pe_research.cli.quick import STATUSES, print_counts
 from pe_research.encodings import not_implemented
 from pe_research.errors import UsageError
 from pe_research.sweep.assignments import work
+from pe_research.workers.handles import require_platform
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
@@ -92,6 +93,7 @@ def _require_single(arguments: argparse.Namespace, *flags: str) -> None:
 
 def _export(arguments: argparse.Namespace) -> int:
     _require_single(arguments, "extend")
+    require_platform()
     found = sweep.export(
         arguments.workdir, arguments.run, arguments.to, *arguments.extend, native=arguments.native
     )
@@ -125,6 +127,7 @@ def _upload(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
+    require_platform()
     failures = 0
     for finding in sweep.check(arguments.spec, arguments.plugins, arguments.block):
         failures += bool(finding.problem)

@@ -23,6 +23,7 @@ def _rows(plan: Plan) -> Iterator[tuple[str, str]]:
     yield "Estimates", ""
     run, unit = decimal(plan.run_memory_bytes), decimal(plan.unit_memory_bytes)
     yield "Memory", f"up to {run} for a run, and {unit} for a unit in one pass"
+    yield "", f"{decimal(plan.least_memory_bytes)} is enough, at one example of one run at a time"
     disk, checkpoints = decimal(plan.disk_bytes), decimal(plan.checkpoint_bytes)
     yield "Disk", f"{disk} at the end, and up to {checkpoints} of checkpoints for each worker"
     core = f"one CPU core, if it does {CORE_FLOPS / 1e9:.0f} GFLOP/s"
@@ -37,6 +38,8 @@ def _target_rows(target: TargetPlan) -> Iterator[tuple[str, str]]:
     yield "Unit", f"{trial.task} / {trial.encoding}; runs: {trial.members:,}"
     used, allowed = decimal(trial.bytes_per_chip), decimal(trial.allowed_bytes_per_chip)
     yield "Memory", f"{used} a chip, of {allowed} allowed, with {trial.population:,} at a time"
+    if trial.micro_batch:
+        yield "", f"gradients are accumulated over {trial.micro_batch:,} examples at a time"
     if trial.largest_population > trial.largest_compiled:
         scaled = f"scaled up from {trial.largest_compiled:,} that were compiled"
         yield "Largest", f"a population of about {trial.largest_population:,} on a host, {scaled}"
