@@ -101,18 +101,23 @@ class Run:
     parent: Parent | None = None
     # Why it could not start from that parent now. It may still go on, if it has begun.
     parent_fault: str = dataclasses.field(default="", compare=False)
+    # Of a tokenizer from the Hub. The task's fingerprint, and not this, is in the run's id.
+    tokenizer_commit: str = dataclasses.field(default="", compare=False)
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Run":
         """From `record` as JSON, which may be older than some keys."""
         settings = {key: _UNSAID[key] for key in RUN_KEYS} | _with_tuples(record["settings"])
-        return cls(
-            settings, Parent(**_with_tuples(record["parent"])) if "parent" in record else None
-        )
+        parent = Parent(**_with_tuples(record["parent"])) if "parent" in record else None
+        return cls(settings, parent, tokenizer_commit=record.get("tokenizer_commit", ""))
 
     @property
     def record(self) -> dict[str, Any]:
-        return {"settings": self.settings} | ({"parent": vars(self.parent)} if self.parent else {})
+        more = {
+            "parent": self.parent and vars(self.parent),
+            "tokenizer_commit": self.tokenizer_commit,
+        }
+        return {"settings": self.settings} | {key: value for key, value in more.items() if value}
 
     @property
     def chosen(self) -> Flat:
@@ -128,10 +133,16 @@ class Run:
         return chosen | specs | ({"data": self.data} if self.data else {})
 
     @property
+    def tokenizer_revision(self) -> str:
+        """Empty if none is recorded. A checkpoint's tokenizer has the checkpoint's."""
+        parent = self.parent
+        return parent.revision if parent and parent.is_checkpoint else self.tokenizer_commit
+
+    @property
     def task(self) -> Task:
         task = tasks.parse_task(self.settings["task"])
-        if self.parent and self.parent.is_checkpoint and isinstance(task, text.Text):
-            return task.at_revision(self.parent.revision)
+        if self.tokenizer_revision and isinstance(task, text.Text):
+            return task.at_revision(self.tokenizer_revision)
         return task
 
     @property

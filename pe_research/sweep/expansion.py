@@ -16,7 +16,7 @@ from pe_research.runs.extensions import parse_extension, require_trainable
 from pe_research.runs.run import Run
 from pe_research.sweep.grid import read_grid
 from pe_research.sweep.parents import AS_TRAINED, with_parents
-from pe_research.sweep.pretrained import SUPPLIED, with_checkpoints
+from pe_research.sweep.pretrained import SUPPLIED, with_checkpoints, with_tokenizer_commits
 from pe_research.training.frozen import require_groups
 from pe_research.training.recipe import Recipe
 from pe_research.training.selection import require_validation
@@ -44,7 +44,8 @@ def expand(
     Fine-tuned runs that `workdir` holds already do not need their parents' workdir.
     """
     grid = read_grid(config, overrides)
-    runs = with_parents(with_checkpoints(grid.runs, grid.said, workdir), grid.said, workdir)
+    runs = with_tokenizer_commits(with_checkpoints(grid.runs, grid.said, workdir), workdir)
+    runs = with_parents(runs, grid.said, workdir)
     _require_distinct(runs)
     distinct = {(run.program, run.settings["train.weight_decay"]): run for run in runs}
     recipes = [run.recipe() for run in distinct.values()]

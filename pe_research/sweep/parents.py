@@ -15,7 +15,7 @@ from pe_research.errors import CodeChanged, UsageError, unknown
 from pe_research.runs.config import RUN_KEYS, TYPES, Flat
 from pe_research.runs.run import START_KEYS, Run
 from pe_research.sweep.inheritance import Candidate, adopted, code_fault, disagreements, parts_in
-from pe_research.sweep.pretrained import continued
+from pe_research.sweep.pretrained import continued, tokenizer_of
 from pe_research.tasks import parse_task
 from pe_research.training.modalities import OF_THE_TRAINED
 from pe_research.workdir.store import Unit, Workdir
@@ -58,7 +58,10 @@ def with_parents(runs: list[Run], given: Collection[str], own: Workdir | None) -
             if candidate.unit not in faults:
                 faults[candidate.unit] = code_fault(candidate)
             is_same = before and known and candidate.code == before.code
-            whole = Run(_supplied(run.settings, given, candidate))
+            whole = _with_its_tokenizer(
+                dataclasses.replace(run, settings=_supplied(run.settings, given, candidate)),
+                candidate.run,
+            )
             parent = before if before and is_same else adopted(whole, candidate, memo)
             if whole != run:
                 parent = dataclasses.replace(parent, request=request)
@@ -85,6 +88,13 @@ def _supplied(asked: Flat, given: Collection[str], candidate: Candidate) -> Flat
             )
         settings[key] = facts[key]
     return settings
+
+
+def _with_its_tokenizer(run: Run, parent: Run) -> Run:
+    """The parent's ids would mean other tokens at a later commit."""
+    if parent.tokenizer_revision and tokenizer_of(run) == tokenizer_of(parent):
+        return dataclasses.replace(run, tokenizer_commit=parent.tokenizer_revision)
+    return run
 
 
 def _request(run: Run, specs: Flat, data: str) -> str:

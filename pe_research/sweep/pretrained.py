@@ -1,4 +1,4 @@
-"""Runs that start from a pretrained checkpoint, which decides their model and their tokenizer."""
+"""Runs that start from a pretrained checkpoint, and the Hub's commits that a workdir keeps to."""
 
 import dataclasses
 import functools
@@ -13,8 +13,9 @@ from pe_research.runs.run import Parent, Run, with_block_resolved
 from pe_research.sweep.inheritance import MAY_DIFFER, new_and_dropped, weight_shapes
 from pe_research.tasks import parse_task
 from pe_research.tasks.data.files import expanded
+from pe_research.tasks.text.characters import CHARACTERS
 from pe_research.tasks.text.text import Text
-from pe_research.tasks.text.vocabulary import CHECKPOINT
+from pe_research.tasks.text.vocabulary import CHECKPOINT, hub_commit
 from pe_research.workdir.store import Workdir
 
 _MODEL = tuple(key for key in RUN_KEYS if key.startswith("model."))
@@ -65,6 +66,29 @@ def with_checkpoints(runs: list[Run], given: Collection[str], own: Workdir | Non
         return Run(run.settings, dataclasses.replace(parent, **changes[run.program]))
 
     return [started(run) if _names_checkpoint(run) else run for run in runs]
+
+
+def with_tokenizer_commits(runs: list[Run], own: Workdir | None) -> list[Run]:
+    """A tokenizer from the Hub stays at the commit that `own`, the workdir, first had of it."""
+    names = [None if run.parent else tokenizer_of(run) for run in runs]
+    if not any(names):
+        return runs
+    planned = [unit.first_run for unit in (own.units(skip_damaged=True) if own else [])]
+    recorded: dict[str, str] = {}
+    for run in sorted(planned, key=lambda run: bool(run.parent)):  # A child's is its parent's.
+        if run.tokenizer_commit:
+            recorded.setdefault(tokenizer_of(run), run.tokenizer_commit)
+    commits = {name: recorded.get(name) or hub_commit(name) for name in set(names) if name}
+    return [
+        dataclasses.replace(run, tokenizer_commit=commits[name]) if name else run
+        for run, name in zip(runs, names, strict=True)
+    ]
+
+
+def tokenizer_of(run: Run) -> str:
+    """The name of its Hugging Face tokenizer, if it has one."""
+    task = parse_task(run.settings["task"])
+    return task.tokenizer if isinstance(task, Text) and task.tokenizer != CHARACTERS else ""
 
 
 def _open(location: str, recorded: str | None) -> Checkpoint:

@@ -22,7 +22,7 @@ from pe_research.tasks.text.folders import from_files
 from pe_research.tasks.text.reading import with_unix_lines
 from pe_research.tasks.text.sentences import completes_terminator
 from pe_research.tasks.text.sources import DEFAULT_FIELD, SHAKESPEARE, Source
-from pe_research.tasks.text.vocabulary import Bytes, Tokenizer, Vocabulary, hub_commit
+from pe_research.tasks.text.vocabulary import Bytes, Tokenizer, Vocabulary
 from pe_research.tasks.text_task import TextTask
 
 Share = Annotated[float, Within(lambda share: 0 <= share <= 1, "from 0 to 1")]
@@ -63,11 +63,6 @@ class Text(TextTask):
         """With its tokenizer as it was then on the Hub. Like `serving`, it makes each once."""
         copies = vars(self).setdefault("_revisions", {})
         return copies.setdefault(revision, dataclasses.replace(self, _revision=revision))
-
-    @property
-    def tokenizer_commit(self) -> str:
-        """Of a tokenizer from the Hub, as this machine would take it now."""
-        return hub_commit(self.tokenizer) if self.tokenizer not in ("", CHARACTERS) else ""
 
     def _source(self) -> Source:
         path = expanded(self.path) if self.path else None
