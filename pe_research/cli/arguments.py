@@ -59,7 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pe-research",
         description="Train populations of small Transformers and measure how they extrapolate.",
-        epilog="To start: pe-research sweep --config quickstart --workdir out",
+        epilog="Start with `pe-research doctor`, then: pe-research sweep --config quickstart "
+        "--workdir out",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -164,6 +165,10 @@ def _parser() -> argparse.ArgumentParser:
         )
     upload.add_argument(
         "--offline", action="store_true", help="write W&B's files to wandb/ in the workdir instead"
+    )
+    doctor = command("doctor", "Check this machine, and print a report that is safe to share.")
+    doctor.add_argument(
+        "--workdir", metavar="DIR", help="a folder or gs:// path to test; it is left as it was"
     )
     listing = command("list", "List what there is to choose from.")
     listing.add_argument("kind", choices=["encodings", "blocks", "tasks", "configs"])

@@ -1,4 +1,4 @@
-"""Each command calls one function of `pe_research.sweep`, prints, and returns the exit status."""
+"""Each command calls one function, prints, and returns the exit status."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from rich.console import Console
 
-from pe_research import analysis, sweep
+from pe_research import analysis, doctor, sweep
 from pe_research.analysis.agreement import is_confirmed
 from pe_research.analysis.agreement_text import agreement_text
 from pe_research.analysis.terminal import rank_table
@@ -139,6 +139,16 @@ def _check(arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
+def _doctor(arguments: argparse.Namespace) -> int:
+    print("Checking this machine takes a minute or two.", file=sys.stderr)
+    findings = []
+    for finding in doctor.examine(arguments.workdir):
+        print(f"{finding.verdict:6} {finding.name}", file=sys.stderr, flush=True)
+        findings.append(finding)
+    print(doctor.report(findings))
+    return max(finding.status for finding in findings)
+
+
 def _list(arguments: argparse.Namespace) -> int:
     entries = sweep.catalogue(arguments.kind, arguments.plugins)
     if arguments.json:
@@ -180,4 +190,5 @@ COMMANDS: dict[str, Callable[[argparse.Namespace], int]] = {
     "upload": _upload,
     "list": _list,
     "check": _check,
+    "doctor": _doctor,
 }

@@ -29,6 +29,7 @@ LAYERS = [
     "mirror",
     "inspection",
     "sweep",
+    "doctor",
     "cli",
 ]
 BLIND_TO = {"models": {"encodings"}, "tasks": {"encodings", "models"}, "training": {"encodings"}}
