@@ -36,9 +36,11 @@ test-slow: $(FULL)/.installed
 test-all: $(FULL)/.installed
 	$(FULL)/bin/$(PYTEST) -rfEs
 
-smoke: $(READY)
-	$(BIN)/$(PYTEST) -m "not slow" tests/encodings/test_reference_vectors.py \
+# For another Python, whose JAX is the one that TPU hosts may get.
+smoke: $(FULL)/.installed
+	$(FULL)/bin/$(PYTEST) -m "not slow" tests/encodings/test_reference_vectors.py \
 		tests/sweep/test_sweep.py tests/training/test_devices.py tests/workdir/test_formats.py
+	$(FULL)/bin/$(PYTEST) --dist load -rfEs tests/training/test_accelerators.py
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
