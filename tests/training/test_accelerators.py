@@ -5,10 +5,10 @@ import importlib.util
 import re
 
 import jax
-import jax.extend
 import numpy as np
 import pytest
 from closed_forms import TESTED_ALONE
+from jaxprs import equations, precisions
 from tiny import TINY, members_of
 
 from pe_research.cli import main
@@ -83,16 +83,14 @@ def traced(recipe):
 
 def operations(jaxpr):
     """Each primitive with its operands' types, which decide whether a platform can lower it."""
-    for step in jaxpr.eqns:
+    for step in equations(jaxpr):
         yield step.primitive.name, frozenset(str(getattr(v.aval, "dtype", "")) for v in step.invars)
-    for inner in jax.extend.core.subjaxprs(jaxpr):
-        yield from operations(inner)
 
 
 def assert_lowers(program):
     """Lowering is slow, so a program is spared it if all its operations have passed before."""
     found = set(operations(program.jaxpr.jaxpr))
-    assert "dot_general" in {name for name, _ in found}
+    assert precisions(program) == {"HIGHEST"}
     for platform in ("tpu", "cuda") if found - LOWERED else ():
         text = program.lower(lowering_platforms=(platform,)).as_text()
         assert not re.search("lapack|callback", text)  # Those would run on the host.
@@ -171,8 +169,8 @@ def test_the_collective_of_a_split_batch_is_seen(tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.usefixtures("_compiler")
 def test_a_model_too_large_for_the_chip_is_refused():
-    huge = {"sweep": {}, "model.layers": 2, "train.max_length": 4096, "train.batch_size": 4096}
-    with pytest.raises(UsageError, match=r"Not even one model .* Lower train\.batch_size.*15\.75G"):
+    huge = {"sweep": {}, "model.layers": 9, "model.width": 4096, "train.batch_size": 1}
+    with pytest.raises(UsageError, match=r"Not even one model .* Lower the length.*15\.75G"):
         plan(SMALL, huge, target="v5e-1")
 
 

@@ -136,11 +136,25 @@ def test_a_unit_that_runs_out_of_memory_is_split(originals, tmp_path, monkeypatc
     np.testing.assert_allclose(split.curves.value, whole.value, atol=1e-5)
 
 
+def test_one_run_that_runs_out_of_memory_saves_more_until_it_fits(tmp_path, monkeypatch):
+    tried = []
+
+    def run(self):
+        tried.append((self.budget.members, self.budget.savings))
+        if self.budget.savings < 2:
+            raise MemoryError
+
+    monkeypatch.setattr(Job, "run", run)
+    for _ in range(2):  # The second launch begins where the first ended.
+        run_sweep(CONFIG, tmp_path, workers=1)
+    assert tried == [(2, 0), (1, 0), (1, 1), (1, 2), (1, 2)]
+
+
 @slow
 def test_a_run_too_large_for_any_split_fails_with_a_remedy(tmp_path, monkeypatch):
     run_out_of_memory_above(0, monkeypatch)
     runs = run_sweep(CONFIG, tmp_path, workers=1).runs
-    assert set(runs.status) == {"failed"} and "Lower train.batch_size" in runs.error[0]
+    assert set(runs.status) == {"failed"} and "Lower the lengths" in runs.error[0]
     assert not any(tmp_path.glob("units/*/split.json"))  # The next launch tries the whole again.
 
 
