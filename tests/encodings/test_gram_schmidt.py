@@ -1,6 +1,7 @@
 """The Laplacian encodings orthonormalize without a solver, and get what QR gives."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from segments import graph_context
@@ -14,11 +15,12 @@ from pe_research.encodings.graphs.nodes import orthonormalized
 def test_the_vectors_are_those_of_qr_with_a_positive_diagonal(shape, imaginary):
     real, other = np.random.default_rng(0).normal(size=(2, *shape))
     q, r = np.linalg.qr(columns := real + imaginary * other)
-    np.testing.assert_allclose(orthonormalized(columns), q * np.sign(np.diag(r).real), 0, 1e-5)
+    found = orthonormalized(jnp.asarray(columns))
+    np.testing.assert_allclose(found, q * np.sign(np.diag(r).real), 0, 1e-5)
 
 
 def test_nearly_parallel_columns_and_an_empty_one_still_give_a_basis():
-    columns = np.array([[0, 0, 0], [0, 1, 1], [0, 1, 1.001]], np.float32)
+    columns = jnp.array([[0, 0, 0], [0, 1, 1], [0, 1, 1.001]])
     basis = np.asarray(orthonormalized(columns))
     np.testing.assert_allclose(basis.T @ basis, np.eye(3), 0, 1e-6)
 
