@@ -61,7 +61,7 @@ class StepOptions:
         return self.micro_batch(recipe, size, batch_size)
 
     def spread(self, part: Example) -> Example:
-        """Or else each device would compute the whole of a slice of a split batch."""
+        """Shards a micro-batch. XLA would otherwise have each device compute all of it."""
         if not self.mesh:
             return part
         split, whole = (NamedSharding(self.mesh, PartitionSpec(*a)) for a in (["batch"], []))

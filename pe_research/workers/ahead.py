@@ -38,7 +38,8 @@ def compiling_ahead(job: Job, following: Unit | None) -> Iterator[None]:
 
 def _submit(threads: Executor, job: Job) -> None:
     population = job.population
-    for bucket in population.buckets if job.unit.step() < job.recipe.train.steps else ():
+    trains = job.recipe.train.steps and not job.unit.weights.folder.children()
+    for bucket in population.buckets if trains else ():
         threads.submit(population.program, bucket)
     for evaluator, bucket in job.scorer.programs_needed():
         threads.submit(evaluator.program, population.shapes.weights, bucket)

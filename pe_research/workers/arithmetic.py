@@ -11,8 +11,8 @@ _KEY = "train.matmul_precision"
 def require_same_products(units: list[Unit]) -> None:
     """Raises `UsageError` unless those of `units` that have yet to train may do so here."""
     fast = [unit for unit in units if _precision(unit) != "float32"]
-    steps = visit(Unit.step, fast)
-    asked = {_precision(u) for u, step in steps if step < u.first_run.settings["train.steps"]}
+    trained = visit(lambda unit: unit.weights.has_whole(), fast)
+    asked = {_precision(unit) for unit, is_trained in trained if not is_trained}
     if not asked:
         return
     if (here := _family(jax.local_devices()[0].device_kind)) == "CPU":

@@ -188,6 +188,7 @@ def test_fast_products_of_a_gpu_and_of_a_tpu_are_not_pooled(tmp_path, monkeypatc
     first.training.write({"step": 20, "history": [{"devices": "1 x NVIDIA A100-SXM4-40GB"}]})
 
     start_on("NVIDIA H100 80GB HBM3", [second])
-    start_on("cpu", [first])  # It is only scored.
     with pytest.raises(UsageError, match=r"trained on a GPU.*than a TPU.*new workdir"):
         start_on("TPU v5 lite", [second])
+    monkeypatch.setattr(first.weights, "has_whole", lambda: True)
+    start_on("cpu", [first])  # It is only scored.

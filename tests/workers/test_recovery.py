@@ -152,7 +152,7 @@ def test_one_run_that_runs_out_of_memory_saves_more_until_it_fits(tmp_path, monk
 
 @slow
 def test_a_run_too_large_for_any_split_fails_with_a_remedy(tmp_path, monkeypatch):
-    run_out_of_memory_above(0, monkeypatch)
+    monkeypatch.setattr(Job, "run", lambda _: np.ones(2**57))
     runs = run_sweep(CONFIG, tmp_path, workers=1).runs
     assert set(runs.status) == {"failed"} and "Lower the lengths" in runs.error[0]
     assert not any(tmp_path.glob("units/*/split.json"))  # The next launch tries the whole again.
