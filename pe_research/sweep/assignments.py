@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pe_research.core.host import on_the_host
 from pe_research.errors import UsageError
 from pe_research.identity.changes import missing_data
 from pe_research.runs.config import WandbSettings
@@ -69,12 +70,19 @@ def assign(
     return Assignment(str(workdir), vars(sweep.wandb), requests, last_reports), notes
 
 
+@on_the_host()
 def work(assignment: str | Path, rank: int, workers: int | None = None) -> Results:
     """Trains and scores one rank's units of the assignment in that file."""
     given = _read(Path(assignment))
     if rank < 0:
         raise UsageError(f"--rank counts from 0, so it cannot be {rank}.")
-    most_workers, store = worker_limit(workers), Workdir.open(given.workdir)
+    worker_limit(workers)  # For its refusals, such as that of a missing GPU.
+    if not Workdir.exists_at(given.workdir):
+        raise UsageError(
+            f"This machine finds no sweep in {given.workdir}. As the workdir, give a bucket or a "
+            "folder that every machine shares."
+        )
+    store = Workdir.open(given.workdir)
     mine = given.units(rank) if rank < len(given.shares) else []
     for unit, plan in visit(lambda unit: unit.plan, mine):
         if not plan:
@@ -93,9 +101,9 @@ def work(assignment: str | Path, rank: int, workers: int | None = None) -> Resul
             return given.report()
         return dataclasses.replace(results_of(mine), reported=False)
 
-    headline = f"Rank {rank} takes {len(mine):,} units, of which {len(pending):,} to do."
+    headline = f"Rank {rank}. Units: {len(mine):,}, of which {len(pending):,} to do."
     wandb = WandbSettings(**given.wandb)
-    return launch(store, mine, pending, most_workers, wandb, headline, [], results)
+    return launch(store, mine, pending, workers, wandb, headline, [], results)
 
 
 def _read(path: Path) -> Assignment:

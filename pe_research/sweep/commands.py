@@ -9,6 +9,7 @@ from typing import Any
 from pe_research.checking import Finding, run_block_laws, run_laws
 from pe_research.checking.tasks import check_task
 from pe_research.core.composition import compose
+from pe_research.core.host import on_the_host
 from pe_research.core.options import convert
 from pe_research.encodings import known_encodings, parse_encoding
 from pe_research.errors import UsageError
@@ -29,6 +30,7 @@ from pe_research.workers.handles import worker_limit
 _READERS = "sinusoidal+alibi"  # They take any positions, at the input and in each layer.
 
 
+@on_the_host()
 def run_sweep(
     config: ConfigSource,
     workdir: str | Path,
@@ -48,7 +50,8 @@ def run_sweep(
         workdir: A new or empty folder or `gs://` path, or the workdir of an earlier sweep.
         overrides: Values by dotted key, such as `{"train.steps": 100}`.
         plugins: Python files that define encodings, blocks or tasks.
-        workers: Processes on a CPU; one a core by default. One worker runs in this process.
+        workers: Processes to work in. By default one a core on a CPU, and on GPUs up to four a
+            card if the units are small. One worker runs in this process.
         rank: Which share of the units to take, from 0.
         world_size: The number of shares. The rank that finishes last writes the report.
         changed_code: What to do with runs whose data, model or update the code has changed.
@@ -61,7 +64,7 @@ def run_sweep(
     store = Workdir.open(workdir, may_be_new=True)
     changed_code = convert(changed_code, OnChange, "changed_code")
     require_rank(rank, world_size)
-    most_workers = worker_limit(workers)
+    worker_limit(workers)  # For its refusals, before anything is written.
     earlier = _workdir_named(config)
     configs: Sequence[ConfigSource] = earlier.configs() if earlier else [config]
     if not configs:
@@ -71,7 +74,7 @@ def run_sweep(
     with blaming_plugins():
         for sweep in sweeps:
             vet(sweep, store)
-    run = functools.partial(_run, store, sources, changed_code, most_workers, rank, world_size)
+    run = functools.partial(_run, store, sources, changed_code, workers, rank, world_size)
     found = [run(sweep) for sweep in sweeps]
     return dataclasses.replace(found[-1], failed=sorted({i for r in found for i in r.failed}))
 
@@ -80,7 +83,7 @@ def _run(
     store: Workdir,
     sources: dict[str, bytes],
     changed_code: OnChange,
-    most_workers: int,
+    workers: int | None,
     rank: int,
     world_size: int,
     sweep: Sweep,
@@ -101,7 +104,7 @@ def _run(
     counts = f"Runs: {len(sweep.runs):,}. Units: {len(units):,}{taken}"
     headline = f"{counts}, of which {len(pending):,} to do."
     notes = notes_on(sweep, units, pending, others) + notes_on_retired(retired)
-    return launch(store, mine, pending, most_workers, sweep.wandb, headline, notes, results)
+    return launch(store, mine, pending, workers, sweep.wandb, headline, notes, results)
 
 
 def _workdir_named(config: ConfigSource) -> Workdir | None:

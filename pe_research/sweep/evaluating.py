@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pe_research.core import Size
+from pe_research.core.host import on_the_host
 from pe_research.core.options import convert
 from pe_research.core.resolution import Resolution
 from pe_research.errors import UsageError
@@ -39,6 +40,7 @@ class _Order(NamedTuple):
     verdicts: list[changes.Verdict]
 
 
+@on_the_host()
 def evaluate(
     workdir: str | Path,
     extend: str | Sequence[str] = (),
@@ -60,7 +62,8 @@ def evaluate(
         lengths: More test lengths, for the models as trained and as extended.
         resolutions: Likewise, for ViTs and fields.
         plugins: Python files that define extensions. The workdir's own are used without asking.
-        workers: Processes on a CPU; one a core by default. One worker runs in this process.
+        workers: Processes to work in. By default one a core on a CPU, and on GPUs up to four a
+            card if the units are small. One worker runs in this process.
         keep_changed: Score runs even if the code behaves otherwise than when they were trained.
 
     Raises:
@@ -73,7 +76,8 @@ def evaluate(
         "lengths": convert(lengths, tuple[Size, ...], "--lengths"),
         "resolutions": convert(resolutions, tuple[Resolution, ...], "--resolutions"),
     }
-    store, limit, notes = Workdir.open(workdir), worker_limit(workers), list[str]()
+    store, notes = Workdir.open(workdir), list[str]()
+    worker_limit(workers)  # For its refusals, before anything is written.
     store.folder.require_usable(for_writing=True)
     wandb = latest_settings(store)
     require_fresh_imports()
@@ -86,7 +90,7 @@ def evaluate(
     pending, runs = unfinished(units), sum(len(unit.runs) for unit in units)
     headline = f"Trained runs: {runs:,}. Units: {len(units):,}, of which {len(pending):,} to score."
     results = functools.partial(final_report, store, units)
-    return launch(store, units, pending, limit, wandb, headline, notes, results)
+    return launch(store, units, pending, workers, wandb, headline, notes, results)
 
 
 def _orders(

@@ -13,7 +13,7 @@ from pe_research.sweep.expansion import Sweep
 from pe_research.sweep.planning import REMEDY, OnChange, record_units
 from pe_research.sweep.reporting import Results, final_report
 from pe_research.workdir.store import Unit, Workdir, visit
-from pe_research.workers.handles import device_names
+from pe_research.workers.handles import count_workers, device_names
 from pe_research.workers.pool import run_units
 from pe_research.workers.progress import Progress
 
@@ -46,7 +46,7 @@ def launch(
     workdir: Workdir,
     units: list[Unit],
     pending: list[Unit],
-    most_workers: int,
+    asked_workers: int | None,
     wandb: WandbSettings,
     headline: str,
     notes: list[str],
@@ -55,7 +55,7 @@ def launch(
     """Works on those of `units` that are `pending`, and then calls `results`."""
     list(visit(lambda unit: unit.failed.remove(), pending))
     # From all the units, not those left: a worker's share of cores can affect rounding.
-    workers = max(1, min(most_workers, len(units)))
+    workers = count_workers(asked_workers, units)
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     console.print(f"{headline} Workers: {workers}, on {device_names()}.")
     for note in dict.fromkeys(notes):

@@ -1,9 +1,7 @@
 """A sweep that is planned once, and whose workers keep to their own units."""
 
 import re
-from urllib.parse import unquote
 
-import bucket
 import pytest
 from tiny import TINY
 
@@ -26,16 +24,10 @@ def assigned(file, workdir, units, world_size, last_reports=False, **changes):
 
 
 @pytest.fixture
-def requests(gcs, monkeypatch):
+def requests(gcs):
     """The path of each request to the bucket."""
-    seen, respond = [], bucket.Handler.respond
-
-    def noted(self):
-        seen.append(unquote(self.path))
-        respond(self)
-
-    for verb in ("GET", "POST", "DELETE"):
-        monkeypatch.setattr(bucket.Handler, f"do_{verb}", noted)
+    seen = []
+    gcs.fault = lambda method, path, body: seen.append(path)
     return seen
 
 
@@ -104,6 +96,9 @@ def test_mistakes_are_named(tmp_path):
         work(file, -1)
     unit.plan_file.remove()
     with pytest.raises(UsageError, match="Launch the sweep again"):
+        work(file, 0)
+    (tmp_path / "out").rename(tmp_path / "elsewhere")
+    with pytest.raises(UsageError, match="every machine shares"):
         work(file, 0)
     for text in ("", "[]", '{"task": "parity"}'):
         file.write_text(text)
