@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import secrets
 import shlex
@@ -16,14 +17,18 @@ from shipping import say
 
 from pe_research.errors import UsageError
 
-PATIENCE = 20  # How often in a row a call of gcloud may fail.
 GONE = "gone"
 _UNDELETABLE = ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING")  # Each ends by itself.
+_REMINDER_SECONDS = 600
 _received: list[int] = []
 
 
 class Failed(Exception):
     """The launch cannot go on."""
+
+
+class Deleted(Failed):
+    """The resource was deleted, and not by this launcher."""
 
 
 class Signalled(Exception):
@@ -76,54 +81,95 @@ def complaint(result: subprocess.CompletedProcess[bytes]) -> str:
     return result.stderr.decode(errors="replace").strip()
 
 
+@dataclasses.dataclass(frozen=True)
+class Zone:
+    """Where resources are made, and through which of gcloud's release tracks."""
+
+    project: str
+    name: str
+    track: str
+
+    def gcloud(self, *words: str) -> list[str]:
+        track = [] if self.track == "ga" else [self.track]
+        place = [f"--project={self.project}", f"--zone={self.name}"]
+        return ["gcloud", *track, "compute", "tpus", *words, *place, "--quiet"]
+
+    @property
+    def listing(self) -> list[str]:
+        return self.gcloud("queued-resources", "list", "--format=json")
+
+    def check_login(self) -> None:
+        # What cannot be listed could not be cleaned up.
+        if (result := run(self.listing)).returncode:
+            raise UsageError(f"Check --project, --zone and your login: {complaint(result)}")
+        account = run(["gcloud", "config", "get", "account"]).stdout.decode().strip()
+        if not account.endswith(".gserviceaccount.com"):
+            say(
+                f"Warning: gcloud is logged in as {account or 'a user'}, and a user's login may "
+                "expire within hours. The launcher then waits for `gcloud auth login`. For a long "
+                "sweep, launch from a VM with a service account."
+            )
+
+
 @dataclasses.dataclass
 class QueuedResource:
     prefix: str
-    project: str
-    zone: str
-    create_flags: list[str]
+    zone: Zone
+    ssh_flags: list[str]
     poll: float
 
     def __post_init__(self) -> None:
         # Nobody else has this name, so it is safe to delete even if creating it seemed to fail.
         self.name = f"{self.prefix}-{secrets.token_hex(5)}"
         self.details: dict[str, Any] = {}  # The last state seen, with Google's reasons for it.
-        flags = [f"--node-id={self.name}", *self.create_flags]
-        self.create = self.gcloud("queued-resources", "create", self.name, *flags)
-        self.list = self.gcloud("queued-resources", "list", "--format=json")
-        self.delete = self.gcloud("queued-resources", "delete", self.name, "--force")
+        self.describe = self.zone.gcloud("queued-resources", "describe", self.name)
+        self.delete = self.zone.gcloud("queued-resources", "delete", self.name, "--force")
+        self._reminded = -math.inf
 
-    def gcloud(self, *words: str) -> list[str]:
-        place = [f"--project={self.project}", f"--zone={self.zone}"]
-        return ["gcloud", "compute", "tpus", *words, *place, "--quiet"]
+    def create(self, flags: list[str]) -> list[str]:
+        words = ["queued-resources", "create", self.name, f"--node-id={self.name}"]
+        return self.zone.gcloud(*words, *flags)
 
-    def ssh(self, host: int, words: list[str]) -> list[str]:
-        flags = [f"--worker={host}", f"--command={shlex.join(words)}"]
-        return self.gcloud("tpu-vm", "ssh", self.name, *flags)
+    def ssh(self, host: int, script: str) -> list[str]:
+        flags = [flag for flag in self.ssh_flags if not flag.startswith("--scp-flag")]
+        words = ["tpu-vm", "ssh", self.name, f"--worker={host}", f"--command={script}"]
+        return self.zone.gcloud(*words, *flags)
 
     def scp(self, host: int, paths: list[str]) -> list[str]:
         """To one host: for several at once, gcloud insists on an ssh-agent that holds its key."""
-        return self.gcloud("tpu-vm", "scp", *paths, f"{self.name}:", f"--worker={host}")
+        flags = [flag for flag in self.ssh_flags if not flag.startswith("--ssh-flag")]
+        words = ["tpu-vm", "scp", *paths, f"{self.name}:", f"--worker={host}"]
+        return self.zone.gcloud(*words, *flags)
 
-    def state(self, *, to_the_end: bool = False) -> str:
-        """From a listing, which unlike `describe` tells a missing resource from a failed call."""
-        for _ in range(PATIENCE):
-            result = run(self.list, to_the_end=to_the_end)
-            if result.returncode == 0:
-                listed = {r["name"].rpartition("/")[2]: r for r in json.loads(result.stdout)}
-                self.details = listed.get(self.name, {"state": {"state": GONE}})["state"]
-                return self.details["state"]
-            (time.sleep if to_the_end else pause)(self.poll)
-        raise Failed(f"gcloud cannot list queued resources: {complaint(result)}")
+    def state(self) -> str:
+        """Waits for as long as gcloud fails, because the resource may be billed meanwhile."""
+        while (result := run(self.zone.listing)).returncode:
+            self._remind(f"gcloud cannot list queued resources: {complaint(result)}")
+            pause(self.poll)
+        self._reminded = -math.inf
+        state = self._state_in(result.stdout)
+        by_user = state.startswith("SUSPEND") and self.details.get("stateInitiator") == "USER"
+        if by_user or state in (GONE, "DELETING"):
+            raise Deleted(
+                f"Someone deleted {self.name}, or its hosts did when the launcher stayed away. It "
+                "is not replaced."
+            )
+        return state
+
+    def condition(self) -> set[str]:
+        """The state and health of the node, for a queued resource stays ACTIVE during a repair.
+
+        Empty if gcloud fails.
+        """
+        words = ["tpu-vm", "describe", self.name, "--format=json(state,health)"]
+        result = run(self.zone.gcloud(*words))
+        return set() if result.returncode else set(json.loads(result.stdout).values())
 
     @contextlib.contextmanager
-    def created(self) -> Iterator[None]:
-        # What cannot be listed could not be cleaned up.
-        if (result := run(self.list)).returncode:
-            raise UsageError(f"Check --project, --zone and your login: {complaint(result)}")
+    def created(self, flags: list[str]) -> Iterator[None]:
         say(f"Creating {self.name}. Should this launcher be killed, run:\n  {self._by_hand()}")
         try:
-            if (result := run(self.create, 1800, to_the_end=True)).returncode:
+            if (result := run(self.create(flags), 1800, to_the_end=True)).returncode:
                 raise Failed(f"Cannot create {self.name}: {complaint(result)}")
             yield
         finally:
@@ -136,16 +182,37 @@ class QueuedResource:
                 ) from None
 
     def _delete(self) -> None:
+        """Tries until it is gone. Only a Ctrl-C that comes after a failure ends the tries."""
         say(f"Deleting {self.name}. This can take minutes, and Ctrl-C does not stop it.")
-        for _ in range(PATIENCE):
-            if (result := run(self.delete, 1800, to_the_end=True)).returncode == 0:
-                return
-            time.sleep(self.poll)
-            while (state := self.state(to_the_end=True)) in _UNDELETABLE:
-                time.sleep(self.poll)
+        self._reminded, earlier = -math.inf, None
+        while (result := run(self.delete, 1800, to_the_end=True)).returncode:
+            listing = run(self.zone.listing, to_the_end=True)
+            state = None if listing.returncode else self._state_in(listing.stdout)
             if state == GONE:
                 return
-        raise Failed(complaint(result))
+            if state not in _UNDELETABLE:
+                earlier = len(_received) if earlier is None else earlier
+                problem = f"Cannot delete {self.name}: {complaint(result)}"
+                self._remind(f"{problem}\nCtrl-C now leaves it as it is.")
+            end = time.monotonic() + self.poll
+            while time.monotonic() < end:
+                if earlier is not None and signal.SIGINT in _received[earlier:]:
+                    raise Failed(complaint(result))
+                time.sleep(min(self.poll, 0.1))
+
+    def _state_in(self, listing: bytes) -> str:
+        """Unlike `describe`, a listing tells a missing resource from a failed call."""
+        listed = {r["name"].rpartition("/")[2]: r for r in json.loads(listing)}
+        self.details = listed.get(self.name, {"state": {"state": GONE}})["state"]
+        return self.details["state"]
+
+    def _remind(self, problem: str) -> None:
+        if time.monotonic() - self._reminded > _REMINDER_SECONDS:
+            self._reminded = time.monotonic()
+            say(
+                f"{problem}\n{self.name} may be costing money, so the launcher keeps trying. If "
+                "your login has expired, run `gcloud auth login` in another terminal."
+            )
 
     def _by_hand(self) -> str:
         return shlex.join(self.delete)

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import io
-import json
 import os
 import shutil
 import subprocess
@@ -12,15 +11,24 @@ import sys
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pe_research
 from pe_research.cli.arguments import parse
-from pe_research.errors import UsageError
+from pe_research.errors import StorageError, UsageError
+
+if TYPE_CHECKING:  # These import JAX, which takes seconds.
+    from pe_research.sweep.assignments import Assignment
+    from pe_research.sweep.expansion import Sweep
+    from pe_research.sweep.planning import OnChange
+    from pe_research.workdir.store import Workdir
 
 LAUNCH = Path(__file__).resolve().parent
 FORK = LAUNCH.parent
 EXTRAS = ".launch"  # The folder of a snapshot that holds what is not part of the fork.
 TPU_CHIP_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}  # By the number of chips on a host.
+UNAVAILABLE = 69  # The exit status of `pe-research` when a bucket is away or busy.
+_ASSIGNMENT = f"{EXTRAS}/assignment.json"
 _LARGEST_SNAPSHOT = 100e6
 
 
@@ -28,14 +36,35 @@ _LARGEST_SNAPSHOT = 100e6
 class Shipment:
     """A checked sweep. Its command runs in the folder where its files are unpacked."""
 
+    sweep: "Sweep"
+    store: "Workdir"
+    plugins: dict[str, bytes]
+    changed_code: "OnChange"
     files: dict[str, bytes]
-    command: list[str]  # What follows `pe-research`, but for the rank and the world size.
+    command: list[str]  # What follows `pe-research`, but for the rank.
     revision: str
-    workdir: str
-    run_ids: frozenset[str]
     units: int
     untracked: list[str]  # Those of `files` that git does not track.
     left_behind: list[str]
+    outside: list[str]  # Data that the workers must find on their own machines.
+
+    @property
+    def workdir(self) -> str:
+        return str(self.store)
+
+    def assign(self, workers: int | None, last_reports: bool = False) -> "Assignment":
+        """Records the sweep in the workdir, and adds each worker's share to the files.
+
+        With None, each unit has a worker of its own.
+        """
+        from pe_research.sweep.assignments import assign
+
+        given = self.sweep, self.store, self.changed_code, self.plugins
+        assignment, notes = assign(*given, workers or sys.maxsize, last_reports)
+        for note in dict.fromkeys(notes):
+            say(f"Note: {note}")
+        self.files[_ASSIGNMENT] = assignment.encoded()
+        return assignment
 
     def archive(self) -> bytes:
         """A zip file that depends on nothing but the files' names and contents."""
@@ -49,29 +78,25 @@ class Shipment:
         megabytes = sum(map(len, self.files.values())) / 1e6
         idle = f" {workers - self.units:,} will be idle." if workers > self.units else ""
         lists = {"Untracked files that go": self.untracked, "Left behind": self.left_behind}
+        lists["Data that each worker must find for itself"] = self.outside
         named = "".join(
             f"\n{label}: {str(names)[1:-1]}." for label, names in lists.items() if names
         )
         return (
-            f"Runs: {len(self.run_ids):,}. Units: {self.units:,}. Workers: {workers:,}.{idle}\n"
+            f"Runs: {len(self.sweep.runs):,}. Units: {self.units:,}. Workers: {workers:,}.{idle}\n"
             f"Snapshot: {len(self.files):,} files, {megabytes:.1f} MB. "
             f"Revision: {self.revision or 'none'}.{named}"
         )
 
-    def verdict(self) -> int:
-        """The launcher's exit status, from the workdir and not from what the workers say."""
-        from pe_research.sweep import status
-
-        try:
-            runs = status(self.workdir)
-        except UsageError as error:
-            say(f"{error} Is it a bucket, or a folder that every machine shares?")
-            return 1
-        finished = self.run_ids & set(runs.run_id[runs.status.isin(["done", "diverged"])])
-        say(f"{len(finished):,} of {len(self.run_ids):,} runs are finished in {self.workdir}.")
-        if finished != self.run_ids:
+    def conclude(self, assignment: "Assignment") -> int:
+        """Writes the report. The exit status is from the workdir, and not from the workers."""
+        say("Writing the report. Should that fail, `pe-research report` does it too.")
+        runs, wanted = assignment.report().runs, {run.id for run in self.sweep.runs}
+        finished = wanted & set(runs.run_id[runs.status.isin(["done", "diverged"])])
+        say(f"{len(finished):,} of {len(wanted):,} runs are finished: {self.workdir}/report.html")
+        if finished != wanted:
             say("`pe-research status` tells more, and the same launch goes on with the rest.")
-        return int(finished != self.run_ids)
+        return int(finished != wanted)
 
 
 def launcher_parser(description: str | None) -> argparse.ArgumentParser:
@@ -89,11 +114,7 @@ def launcher_parser(description: str | None) -> argparse.ArgumentParser:
 
 def prepare(arguments: Sequence[str]) -> Shipment:
     """Checks the arguments of `pe-research sweep`, and takes the snapshot. Writes nothing."""
-    taken = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--config", "--workdir", "--plugin", "--rank", "--world-size"):
-        taken.add_argument(flag)
-    given, others = taken.parse_known_args([a for a in arguments if not a.startswith("--config.")])
-    if given.rank is not None or given.world_size is not None:
+    if {"--rank", "--world-size"} & {word.partition("=")[0] for word in arguments}:
         raise UsageError("The launcher sets --rank and --world-size. Remove them.")
     sweep = parse(["sweep", *arguments])
     if sweep.workers is not None and sweep.workers < 1:
@@ -105,8 +126,8 @@ def prepare(arguments: Sequence[str]) -> Shipment:
             "Run `make install` in the second, and use its .venv/bin/python."
         )
 
-    # These import JAX, which takes seconds.
     import jax
+    from needed_data import not_shipped
 
     from pe_research.runs.plugins import blaming_plugins, use_plugins
     from pe_research.sweep import planning, vetting
@@ -116,31 +137,33 @@ def prepare(arguments: Sequence[str]) -> Shipment:
 
     # A worker may need this machine's accelerators. Not by a variable, which jobs would inherit.
     jax.config.update("jax_platforms", "cpu")
-    use_plugins(sweep.plugins)
+    plugins = use_plugins(sweep.plugins)
     with blaming_plugins():
-        checked = expand(sweep.config, sweep.overrides)
         store = Workdir.open(sweep.workdir, may_be_new=True)
+        checked = expand(sweep.config, sweep.overrides, store)
         vetting.vet(checked, store)
         planning.compatible_units(checked, store, sweep.changed_code)
-    workdir = str(store.folder)
-
-    # Resolved, since a Python config may read files or variables that only this machine has.
-    config = f"{EXTRAS}/config.json"
-    plugins = {
-        f"{EXTRAS}/plugins/{number}/{path.name}": path.expanduser().read_bytes()
-        for number, path in enumerate(map(Path, sweep.plugins))
-    }
-    command = ["sweep", f"--config={config}", f"--workdir={workdir}"]
-    files, untracked, left_behind = _fork_files(workdir)
+        files, untracked, left_behind = _fork_files(str(store))
+        missing = not_shipped(checked.runs, FORK, files)
+    if lost := [name for name, can_be_found in missing.items() if not can_be_found]:
+        raise UsageError(
+            f"Workers start in a snapshot of {FORK}, which lacks {', '.join(lost)}. Give an "
+            "absolute path that every worker sees, or keep small data in that checkout, where git "
+            "does not ignore it, and launch from there."
+        )
+    workers = [f"--workers={sweep.workers}"] if sweep.workers else []
     return Shipment(
-        files=files | plugins | {config: json.dumps(checked.config).encode()},
-        command=[*command, *(f"--plugin={name}" for name in plugins), *others],
+        sweep=checked,
+        store=store,
+        plugins=plugins,
+        changed_code=sweep.changed_code,
+        files=files,
+        command=["work", f"--assignment={_ASSIGNMENT}", *workers],
         revision=provenance.revision(),
-        workdir=workdir,
-        run_ids=frozenset(run.id for run in checked.runs),
         units=len(planning.group(checked.runs, checked.engine.population)),
         untracked=untracked,
         left_behind=left_behind,
+        outside=list(missing),
     )
 
 
@@ -219,6 +242,9 @@ def exit_status(main: Callable[[Sequence[str]], int], argv: Sequence[str]) -> in
     """Runs a launcher, with the exit statuses of `pe-research`."""
     try:
         return main(argv)
+    except StorageError as error:
+        say(f"launch: {error}\nLaunch again later, or run `gcloud auth application-default login`.")
+        return UNAVAILABLE
     except (UsageError, OSError) as error:
         say(f"launch: {error}")
         return 2 if isinstance(error, UsageError) else 1

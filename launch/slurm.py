@@ -46,30 +46,33 @@ def main(argv: Sequence[str]) -> int:
     if "\\" in str(stage):
         raise UsageError(f"Slurm cannot log in {stage}: it has a backslash. Pass another --stage.")
 
-    archive = shipment.archive()
-    job = [sys.executable, shipment.revision, *shipment.command, f"--world-size={options.tasks}"]
-    folder = stage / hashlib.sha256(archive + repr(job).encode()).hexdigest()[:12]
     own = [
         f"--array=0-{options.tasks - 1}",
         "--nodes=1",
         "--ntasks=1",
         "--requeue",
         "--signal=B:USR1@90",  # Before the time limit, to the job's script.
-        f"--chdir={folder}",
-        f"--output={str(folder).replace('%', '%%')}/worker-%a.log",
         "--open-mode=append",
         "--parsable",
     ]
-    shipping.check_passed_on(options.sbatch, [flag.partition("=")[0] for flag in own])
-    command = ["sbatch", "--job-name=pe-research", *options.sbatch, *own, str(folder / _SCRIPT)]
-    command += job
+    reserved = ["--chdir", "--output", *(flag.partition("=")[0] for flag in own)]
+    shipping.check_passed_on(options.sbatch, reserved)
+
+    def sbatch(folder: Path) -> list[str]:
+        place = [f"--chdir={folder}", f"--output={str(folder).replace('%', '%%')}/worker-%a.log"]
+        job = [str(folder / _SCRIPT), sys.executable, shipment.revision, *shipment.command]
+        return ["sbatch", "--job-name=pe-research", *options.sbatch, *place, *own, *job]
 
     shipping.say(shipment.summary(options.tasks))
     if options.dry_run:
-        print(f"{shlex.join(command)}\n\n# {_SCRIPT}:\n{shipment.files[_SCRIPT].decode()}", end="")
+        script = shipment.files[_SCRIPT].decode()
+        print(f"{shlex.join(sbatch(stage / 'SNAPSHOT'))}\n\n# {_SCRIPT}:\n{script}", end="")
         return 0
+    shipment.assign(options.tasks, last_reports=True)
+    archive = shipment.archive()
+    folder = stage / hashlib.sha256(archive + repr(sbatch(stage)).encode()).hexdigest()[:12]
     _unpack(archive, folder)
-    submitted = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    submitted = subprocess.run(sbatch(folder), stdout=subprocess.PIPE, text=True)
     if submitted.returncode:
         raise UsageError("sbatch refused the job, for the reason above.")
     job_id = submitted.stdout.strip().partition(";")[0]

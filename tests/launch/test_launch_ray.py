@@ -1,16 +1,31 @@
 """The Ray launcher: its tasks alone, and then on two nodes on loopback."""
 
 import contextlib
+import dataclasses
 import importlib.util
+import os
+import re
+import runpy
 import socket
 import subprocess
 import sys
 import tempfile
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import ray_tasks
 import shipping
-from launching import AWKWARD, DEADLINE, RealSweep, awkward_sweep, kill_tree, write
+from launching import (
+    AWKWARD,
+    DEADLINE,
+    RealSweep,
+    awkward_sweep,
+    kill_tree,
+    probe_fork,
+    records,
+    write,
+)
 from needs import require
 
 # Prints the head's address, and at a line of input adds a node and prints its process id.
@@ -19,6 +34,7 @@ from ray.cluster_utils import Cluster
 
 cluster = Cluster()
 options = {"wait": False, "num_cpus": 1, "dashboard_agent_listen_port": 0}  # Any free port.
+options["memory"] = 2 * 10**9  # What a task asks for, however little this machine has free.
 cluster.add_node(include_dashboard=False, **options)
 print(cluster.address, flush=True)
 input()
@@ -28,20 +44,110 @@ input()
 """
 
 
+# As KubeRay and Ray leave a task of one chip, on a host of a slice.
+NODE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_PROCESS_BOUNDS": "2,2,1",
+    "TPU_WORKER_HOSTNAMES": "absent",
+    "TPU_WORKER_ID": "3",
+    "TPU_PROCESS_ADDRESSES": "first:8471,second:8471",
+    "TPU_VISIBLE_CHIPS": "2",
+    "MEGASCALE_NUM_SLICES": "2",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9",
+}
+
+
+@pytest.fixture
+def task(tmp_path, monkeypatch):
+    """Runs rank 1 of a fork that trains nothing, here. Returns what it asks for and its status."""
+    probe_fork(tmp_path, monkeypatch)
+
+    def task(*flags, **changes):
+        shipment = shipping.prepare(awkward_sweep(tmp_path, "out"))
+        asked, worker = ray_tasks._task(ray_tasks._parser().parse_args(flags), shipment)
+        shipment.assign(None)
+        probe = SimpleNamespace(**runpy.run_path(tmp_path / "fork/pe_research/cli.py"))
+        with mock.patch.dict(os.environ, NODE), monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "pe_research.cli", probe)
+            patch.setattr(sys, "path", list(sys.path))
+            patch.chdir(tmp_path)  # So that it is restored.
+            return asked, dataclasses.replace(worker, **changes).run(shipment.archive(), 1)
+
+    return task
+
+
 @pytest.mark.parametrize(
-    ("flag", "texts"),
+    ("flags", "asked", "variables"),
     [
-        ("--cpus=3", ["'num_cpus': 3", "'JAX_PLATFORMS': 'cpu'"]),
-        ("--gpus=2", ["'num_gpus': 2", "'JAX_PLATFORMS': 'cuda,cpu'"]),
-        ("--tpus=8", ["{'TPU': 8}", "'TPU_CHIPS_PER_PROCESS_BOUNDS': '2,4,1'"]),
+        (
+            "",
+            {"num_cpus": 1, "memory": 2e9},
+            {"PE_RESEARCH_CORES": "1", "PE_RESEARCH_MEMORY": "2000000000"},
+        ),
+        (
+            "--cpus=3",
+            {"num_cpus": 3, "memory": 6e9},
+            {"PE_RESEARCH_CORES": "3", "PE_RESEARCH_MEMORY": "6000000000"},
+        ),
+        (
+            "--gpus=2 --memory-gb=0.5",
+            {"num_cpus": 1, "num_gpus": 2, "memory": 5e8},
+            {"JAX_PLATFORMS": "cuda,cpu", "XLA_CLIENT_MEM_FRACTION": None}
+            | {"PE_RESEARCH_CORES": None, "PE_RESEARCH_MEMORY": "500000000"},
+        ),
+        (
+            "--gpus=0.25",
+            {"num_cpus": 1, "num_gpus": 0.25},
+            {"XLA_CLIENT_MEM_FRACTION": "0.1875", "XLA_PYTHON_CLIENT_MEM_FRACTION": None},
+        ),
+        (
+            "--tpus=1 --env=TPU_MINE=a=b",
+            {"num_cpus": 1, "resources": {"TPU": 1}},
+            {"JAX_PLATFORMS": "tpu,cpu", "TPU_VISIBLE_CHIPS": "2", "TPU_MINE": "a=b"}
+            | {"TPU_PROCESS_BOUNDS": "1,1,1", "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1"}
+            | {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
+            | {"TPU_PROCESS_ADDRESSES": None, "MEGASCALE_NUM_SLICES": None},
+        ),
     ],
 )
-def test_a_dry_run_prints_a_task_for_each_unit(tmp_path, capsys, flag, texts):
-    assert ray_tasks.main(["--dry-run", flag, *awkward_sweep(tmp_path, tmp_path / "out")]) == 0
+def test_a_task_keeps_to_what_it_asks_for(task, tmp_path, flags, asked, variables):
+    assert task(*flags.split()) == (asked | {"max_retries": 20}, 0)
+    record = records(tmp_path)["1-0"]
+    assert {name: record["env"].get(name) for name in variables} == variables
+    assert record["argv"][2:] == ["--workers=1", "--rank=1"]
+    assert list(map(len, record["assignment"]["shares"])) == [1, 1]
+
+
+@pytest.mark.parametrize("variable", ["TPU_PROCESS_BOUNDS=2,2,1", "TPU_WORKER_HOSTNAMES=absent"])
+def test_a_tpu_task_that_joins_or_awaits_its_peers_gives_up(task, tmp_path, capsys, variable):
+    assert task("--tpus=4", f"--env={variable}", start_seconds=1)[1] == 2
+    assert "system of one host" in capsys.readouterr().err and not records(tmp_path)
+
+
+def test_only_a_signal_or_a_bucket_that_is_away_is_tried_again(task, monkeypatch):
+    monkeypatch.setenv("RANK1", "143 69 2 1")
+    for status in (143, 69):
+        with pytest.raises(InterruptedError, match=str(status)):
+            task(retry_seconds=0)
+    assert [task()[1], task()[1]] == [2, 1]
+
+
+def test_a_dry_run_prints_a_task_for_each_unit(tmp_path, capsys):
+    sweep = awkward_sweep(tmp_path, tmp_path / "out")
+    assert ray_tasks.main(["--dry-run", "--gpus=2", *sweep]) == 0
     printed = capsys.readouterr().out
-    assert all(text in printed for text in texts) and printed.count("pe-research sweep") == 2
-    assert all(f"--world-size=2 --rank={rank}\n" in printed for rank in (0, 1))
+    assert "'num_gpus': 2" in printed and "'JAX_PLATFORMS': 'cuda,cpu'" in printed
+    assert re.findall(r"^pe-research work .* --rank=(\d)$", printed, re.M) == ["0", "1"]
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "flag", ["--gpus=1.5", "--gpus=0", "--gpus=nan", "--memory-gb=inf", "--memory-gb=4G", "--env=A"]
+)
+def test_a_bad_value_is_refused(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        ray_tasks.main([flag])
+    assert f"argument {flag.partition('=')[0]}:" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -60,7 +166,7 @@ def test_a_mistake_is_named(tmp_path, monkeypatch, capsys, flag, message):
         flag = flag.format(port=deaf.getsockname()[1])
         arguments = [flag, *awkward_sweep(tmp_path, tmp_path / "out")]
         assert shipping.exit_status(ray_tasks.main, arguments) == 2
-    assert message in capsys.readouterr().err
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """What every launcher checks and ships."""
 
 import io
-import json
 import shutil
 import subprocess
 import zipfile
@@ -11,8 +10,8 @@ import shipping
 from editing import edit
 from launching import ENCODING, awkward_sweep, probe_fork, write
 
-from pe_research.errors import UsageError
-from pe_research.sweep.expansion import expand
+from pe_research.errors import StorageError, UsageError
+from pe_research.sweep import status
 
 
 @pytest.fixture
@@ -53,11 +52,10 @@ def test_a_config_needs_nothing_that_stays_behind(fork, tmp_path, monkeypatch):
     write(tmp_path, {"config.py": source})
     monkeypatch.setenv("N", "40")
     shipment = shipping.prepare(["--config=config.py", "--workdir=w", "--config.train.steps=5"])
-    runs = expand(json.loads(shipment.files[".launch/config.json"])).runs
-    assert {run.id for run in runs} == shipment.run_ids and shipment.units == 2
-    assert [(run.settings["seed"], run.settings["train.steps"]) for run in runs] == [
-        (seed, 5) for seed in range(40)
-    ]
+    assert shipment.units == 2 and not (tmp_path / "w").exists()
+    assert [len(share) for share in shipment.assign(None).shares] == [1, 1]
+    runs = status("w")
+    assert list(zip(runs.seed, runs["train.steps"], strict=True)) == [(n, 5) for n in range(40)]
 
 
 def test_plugins_of_one_name_are_both_shipped(fork, tmp_path):
@@ -65,8 +63,9 @@ def test_plugins_of_one_name_are_both_shipped(fork, tmp_path):
     write(tmp_path, sources)
     plugins = [f"--plugin={path}" for path in sources]
     shipment = shipping.prepare(["--config=quickstart", "--workdir=w", *plugins])
-    names = [word.removeprefix("--plugin=") for word in shipment.command[3:]]
-    assert [shipment.files[name].decode() for name in names] == list(sources.values())
+    unit, *_ = shipment.assign(1).units()
+    kept = unit.workdir.read_plugins(unit.request["plugins"])
+    assert [source.decode() for source in kept.values()] == list(sources.values())
 
 
 @pytest.mark.parametrize(
@@ -89,7 +88,8 @@ def test_changed_code_is_refused_before_any_machine_is_paid_for(fork, tmp_path, 
     arguments = ["--config=w/config.json", "--workdir=w"]
     with pytest.raises(UsageError, match="--keep-changed"):
         shipping.prepare(arguments)
-    assert "--keep-changed" in shipping.prepare([*arguments, "--keep-changed"]).command
+    shipping.prepare([*arguments, "--keep-changed"]).assign(1)
+    shipping.prepare(arguments)  # The choice is recorded, so no worker has to be told.
 
 
 def test_a_fork_that_cannot_be_shipped_is_refused(fork, monkeypatch):
@@ -106,8 +106,15 @@ def test_a_fork_that_cannot_be_shipped_is_refused(fork, monkeypatch):
         shipping.prepare(arguments)
 
 
-def test_the_verdict_is_a_failure_until_the_workdir_has_every_run(fork, tmp_path, capsys):
+@pytest.mark.usefixtures("no_figures")
+def test_the_conclusion_is_a_failure_until_the_workdir_has_every_run(fork, tmp_path, capsys):
     shipment = shipping.prepare(["--config=quickstart", "--workdir=w"])
-    assert shipment.verdict() == 1 and "every machine shares" in capsys.readouterr().err
-    shutil.copytree(shipping.LAUNCH.parent / "tests/formats/1/sequences/workdir", tmp_path / "w")
-    assert shipment.verdict() == 1 and "0 of 12 runs" in capsys.readouterr().err
+    assert shipment.conclude(shipment.assign(1)) == 1 and "0 of 12 runs" in capsys.readouterr().err
+    assert (tmp_path / "w/report.html").exists()
+
+
+def test_a_bucket_that_is_away_has_its_own_status(capsys):
+    def main(_):
+        raise StorageError("gs://bucket did not answer.")
+
+    assert shipping.exit_status(main, []) == 69 and "did not answer" in capsys.readouterr().err

@@ -92,13 +92,15 @@ def submit(tmp_path, monkeypatch, capsys):
         ("0", None, 0, 0, False),
         ("1", None, 0, 1, False),
         ("2", None, 0, 2, False),
+        ("69", None, 0, 69, True),
+        ("69", None, 100, 69, False),
         ("hang", signal.SIGUSR1, 0, 138, True),
         ("hang", signal.SIGUSR1, 100, 138, False),
         ("finish", signal.SIGUSR1, 0, 0, False),
         ("hang", signal.SIGTERM, 0, 143, False),
     ],
 )
-def test_only_the_time_limit_requeues(submit, tmp_path, ending, sent, restarts, expected, requeued):
+def test_what_requeues(submit, tmp_path, ending, sent, restarts, expected, requeued):
     _, printed, words = submit()
     assert printed.out == "7\n"
     (folder,) = tmp_path.glob("fork/out/slurm/*")
@@ -111,19 +113,21 @@ def test_only_the_time_limit_requeues(submit, tmp_path, ending, sent, restarts, 
         job.send_signal(sent)
     log = job.communicate(timeout=DEADLINE)[0].decode()
     assert job.returncode == expected and ("saved" in log) == bool(sent)
-    assert log.endswith("saved\nscontrol requeue 7_1\n") if requeued else "scontrol" not in log
-    assert records(tmp_path)["1-0"]["argv"][2:] == [
-        f"--workdir={tmp_path / AWKWARD}",
-        f"--plugin=.launch/plugins/0/{AWKWARD}.py",
-        *["--world-size=2", "--rank=1"],
-    ]
+    assert log.endswith("\nscontrol requeue 7_1\n") if requeued else "scontrol" not in log
+    record = records(tmp_path)["1-0"]
+    assert record["argv"] == ["work", "--assignment=.launch/assignment.json", "--rank=1"]
+    assert record["assignment"]["workdir"] == str(tmp_path / AWKWARD)
+    assert record["assignment"]["last_reports"]
 
 
 def test_a_dry_run_writes_nothing_and_prints_what_a_launch_submits(submit, tmp_path):
     status, printed, words = submit("--dry-run", f"--sbatch=--comment={AWKWARD}")
     assert (status, words) == (0, None) and not (tmp_path / "fork/out").exists()
+    assert not (tmp_path / AWKWARD).exists()
     _, _, words = submit(f"--sbatch=--comment={AWKWARD}")
-    assert shlex.split(printed.out.partition("\n\n# ")[0]) == ["sbatch", *words]
+    (folder,) = tmp_path.glob("fork/out/slurm/*")
+    shown = printed.out.partition("\n\n# ")[0].replace("SNAPSHOT", folder.name)
+    assert shlex.split(shown) == ["sbatch", *words]
     assert printed.out.endswith((tmp_path / "fork/launch/slurm_job.sh").read_text())
 
 
@@ -145,9 +149,10 @@ def test_an_edit_makes_a_new_snapshot_and_leaves_the_old_one(submit, tmp_path):
         ("--stage=a\\b", "backslash"),
     ],
 )
-def test_a_mistake_submits_nothing(submit, flag, message):
+def test_a_mistake_submits_nothing(submit, tmp_path, flag, message):
     status, printed, words = submit(flag)
     assert (status, words) == (2, None) and message in printed.err
+    assert not (tmp_path / AWKWARD).exists()
 
 
 @contextlib.contextmanager

@@ -1,94 +1,25 @@
 """The Cloud TPU launcher, against a stand-in for gcloud."""
 
-import json
-import os
 import re
 import shlex
 import signal
-import sys
 
 import cloud_tpu
 import fake_gcloud
 import pytest
-import shipping
+from fake_cloud import PLACE, WORKDIR
 from launching import (
     AWKWARD,
     DEADLINE,
     RealSweep,
-    awkward_sweep,
-    probe_fork,
-    program,
     records,
     write,
 )
-from needs import require
 
 from pe_research.errors import UsageError
+from pe_research.sweep import status as runs_in
+from pe_research.workdir.store import Workdir
 from pe_research.workers.provenance import revision
-
-PLACE = ["--project=project", "--zone=zone", "--spot"]
-THEIRS = {"pe-research": {"node": "pe-research", "hosts": 1, "spot": False, "states": ["ACTIVE"]}}
-
-
-class Cloud:
-    """Puts the stand-in on the PATH, with a `uv` that lends the hosts this Python."""
-
-    def __init__(self, folder, monkeypatch):
-        self.folder = folder / "cloud"
-        state = {"resources": THEIRS, "calls": [], "lives": [], "faults": {}}
-        write(self.folder, {"state.json": json.dumps(state)})
-        python, programs = shlex.quote(sys.executable), self.folder / "bin"
-        stand_in = shlex.quote(fake_gcloud.__file__)
-        program(programs, "gcloud", f'exec {python} -I -S {stand_in} "$@"')
-        program(programs, "python3", f'exec {python} -I -S "$@"')
-        # Whatever the launcher asks for, nothing here may go looking for a TPU.
-        on_cpu = f'JAX_ASKED=$JAX_PLATFORMS JAX_PLATFORMS=cpu exec {python} "$@"'
-        program(self.folder, "python", on_cpu)
-        uv = '[[ -z $NO_NETWORK ]] && mkdir -p venv/bin && cp "$FAKE_CLOUD/python" venv/bin'
-        program(programs, "uv", uv)
-        monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
-        monkeypatch.setenv("FAKE_CLOUD", str(self.folder))
-
-    def state(self):
-        return fake_gcloud.opened(self.folder)
-
-    def calls(self, verb):
-        with self.state() as state:
-            return [call for call in state["calls"] if call[1] == verb]
-
-    def assert_cleaned_up(self, created):
-        assert len(self.calls("create")) == created
-        with self.state() as state:
-            assert state["resources"] == THEIRS
-        assert not list(fake_gcloud.worker_processes(self.folder / "hosts"))
-
-
-@pytest.fixture
-def cloud(tmp_path, monkeypatch, gcs):
-    require(sys.platform == "linux", "The stand-in's hosts need Linux.")
-    cloud = Cloud(tmp_path, monkeypatch)
-    yield cloud
-    fake_gcloud.power_off(cloud.folder / "hosts")
-
-
-@pytest.fixture
-def launch(cloud, tmp_path, monkeypatch, capsys):
-    """Launches a fork that trains nothing, and returns the exit status and what was printed."""
-    probe_fork(tmp_path, monkeypatch)
-    monkeypatch.setattr("shipping.Shipment.verdict", lambda self: 0)
-    for module in ("cloud_tpu", "queued_resource"):
-        monkeypatch.setattr(f"{module}.PATIENCE", 3)
-
-    def launch(*flags, setup="", lives=(["ACTIVE"], ["ACTIVE"]), **faults):
-        with cloud.state() as state:
-            state.update(lives=lives, faults=faults)
-        write(tmp_path, {AWKWARD: setup})
-        own = [*PLACE, "--accelerator-type=v5e-8", "--poll=0.1", "--setup", AWKWARD]
-        sweep = awkward_sweep(tmp_path, "gs://bucket/a b 'c' $(touch pwned) 100%")
-        status = shipping.exit_status(cloud_tpu.main, [*own, *sweep, *flags])
-        return status, "".join(capsys.readouterr())
-
-    return launch
 
 
 @pytest.mark.parametrize(
@@ -113,11 +44,11 @@ def test_an_unknown_type_is_refused(name):
 def test_each_host_runs_one_isolated_worker_through_dropped_connections(
     launch, cloud, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("cloud_tpu.PATIENCE", 5)  # One host may meet all four faults.
+    monkeypatch.setattr("tpu_hosts.PATIENCE", 5)  # One host may meet all four faults.
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     status, printed = launch(
         "--accelerator-type=v4-16",
-        "--keep-changed",
-        setup="export TPU_VISIBLE_CHIPS=3,2,1,0 RANK1='143 0'",
+        setup="export TPU_VISIBLE_CHIPS=3,2,1,0 RANK1='143 69 0'",
         lives=[fake_gcloud.USUAL_LIFE],
         list=["", "fail"],
         scp=["fail"],
@@ -126,34 +57,39 @@ def test_each_host_runs_one_isolated_worker_through_dropped_connections(
     assert status == 0
     cloud.assert_cleaned_up(created=1)
     started = records(tmp_path)
-    assert list(started) == ["0-0", "1-0", "1-1"]  # Rank 1 stopped on a signal, and went on.
+    assert list(started) == ["0-0", "1-0", "1-1", "1-2"]  # After a signal, and a busy bucket.
     assert sorted(re.findall(r"^\[(\d)\] rank \1 start (\d)$", printed, re.M)) == [
         tuple(name.split("-")) for name in started
     ]
     for name, record in started.items():
-        assert record["argv"][2:] == [
-            "--workdir=gs://bucket/a b 'c' $(touch pwned) 100%",
-            f"--plugin=.launch/plugins/0/{AWKWARD}.py",
-            *["--keep-changed", "--world-size=2", f"--rank={name[0]}"],
+        assert record["argv"] == [
+            "work",
+            "--assignment=.launch/assignment.json",
+            f"--rank={name[0]}",
         ]
-        assert json.loads(record["files"][0])["encoding"] == f"plugged(label={AWKWARD!r})"
+        assert record["assignment"]["workdir"] == WORKDIR
+        assert list(map(len, record["assignment"]["shares"])) == [1, 1]
         assert record["env"].items() >= {
             ("TPU_PROCESS_BOUNDS", "1,1,1"),
             ("TPU_CHIPS_PER_PROCESS_BOUNDS", "2,2,1"),
             ("TPU_VISIBLE_CHIPS", "3,2,1,0"),
+            ("JAX_COMPILATION_CACHE_DIR", f"{WORKDIR}/tpu/compiled/{name[0]}"),
             ("JAX_ASKED", "tpu,cpu"),
             ("PE_RESEARCH_REVISION", revision()),
         }
+    assert set(runs_in(WORKDIR).encoding) == {f"plugged(label={AWKWARD!r})"}
+    assert "./snapshot[tpu,tokenizers,pretrained]" in (cloud.folder / "uv.log").read_text()
 
 
-def test_a_dry_run_calls_nothing_and_prints_what_a_launch_calls(launch, cloud, monkeypatch):
+def test_a_dry_run_calls_nothing_and_prints_what_a_launch_calls(launch, cloud, gcs, monkeypatch):
     monkeypatch.setattr("secrets.token_hex", lambda size: "0")
     status, printed = launch("--dry-run")
     with cloud.state() as state:
-        assert status == 0 and not state["calls"]
+        assert status == 0 and not state["calls"] and not gcs.objects
     assert launch()[0] == 0
     for verb in ("create", "list", "ssh", "delete"):
-        assert shlex.join(["gcloud", "compute", "tpus", *cloud.calls(verb)[0]]) in printed
+        words = [re.sub("(?<=startup-script=).*/", "", word) for word in cloud.calls(verb)[0]]
+        assert shlex.join(["gcloud", *words]) in printed
 
 
 @pytest.mark.parametrize(
@@ -166,12 +102,16 @@ def test_a_dry_run_calls_nothing_and_prints_what_a_launch_calls(launch, cloud, m
         ("--poll=nan", "--poll takes"),
         ("--setup=missing.sh", "no setup script"),
         ("--create-flag=--zone=elsewhere", "sets --zone itself"),
+        ("--create-flag=--metadata=a=b,startup-script=c", "Put yours in --setup"),
+        ("--create-flag=--reservation=mine", "Add --track=alpha"),
+        ("--ssh-flag=--tunnel-through-iap", "Add --track=alpha"),
+        ("--ssh-flag=--worker=all", "sets --worker itself"),
         ("--zone=elsewhere", "PERMISSION_DENIED"),
     ],
 )
-def test_a_mistake_costs_no_machine(launch, cloud, flag, message):
+def test_a_mistake_costs_no_machine(launch, cloud, gcs, flag, message):
     status, printed = launch(flag)
-    assert status == 2 and message in printed
+    assert status == 2 and message in printed and not gcs.objects
     cloud.assert_cleaned_up(created=0)
 
 
@@ -182,8 +122,7 @@ def test_a_mistake_costs_no_machine(launch, cloud, flag, message):
         ({"create": ["fail"]}, 1, "Cannot create", 1),
         ({"create": ["drop"]}, 1, "Cannot create", 1),
         ({"lives": [["FAILED"]] * 3}, 1, "There is no more capacity", 3),
-        ({"lives": [["SUSPENDED by USER"]]}, 1, "Someone deleted", 1),
-        ({"list": ["", "fail", "fail", "fail"]}, 1, "cannot list", 1),
+        ({"lives": [["SUSPENDED by USER"]]}, 0, "Someone deleted", 1),  # The workdir decides.
         ({"scp": ["fail"] * 3}, 1, "UNAVAILABLE", 1),
         ({"ssh": ["fail"] * 3}, 1, "firewall", 1),
         ({"scp": ["preempt"]}, 0, "preempted", 2),
@@ -229,23 +168,37 @@ def test_nothing_is_left_after_a_signal(launch, cloud, number, scenario):
     cloud.assert_cleaned_up(created=1)
 
 
-def test_a_failed_deletion_says_what_to_run(launch, cloud):
-    status, printed = launch(delete=["fail"] * 3)
-    assert status == 1
-    (command,) = re.findall(r"MAY STILL COST MONEY. Run:\n(.*)", printed)
-    assert os.system(command) == 0
-    cloud.assert_cleaned_up(created=1)
+def test_the_track_and_the_flags_reach_the_calls_that_take_them(launch, cloud):
+    flags = ["--track=alpha", "--ssh-flag=--tunnel-through-iap", "--ssh-flag=--ssh-flag=-4"]
+    flags += ["--ssh-flag=--scp-flag=-C", "--create-flag=--provisioning-model=flex-start"]
+    assert launch(*flags, "--create-flag=--valid-until-time=2030-01-01T00:00:00Z")[0] == 0
+    first = {verb: cloud.calls(verb)[0] for verb in ("create", "list", "scp", "ssh", "delete")}
+    assert {words[0] for words in first.values()} == {"alpha"}
+    assert {"--tunnel-through-iap", "--ssh-flag=-4"} <= set(first["ssh"])
+    assert {"--tunnel-through-iap", "--scp-flag=-C"} <= set(first["scp"])
+    assert "--provisioning-model=flex-start" in first["create"]
+
+
+def test_data_outside_the_snapshot_needs_a_setup_script(launch, cloud, tmp_path):
+    write(tmp_path, {"corpus.txt": " ".join(map(str, range(2000)))})
+    text = [f"--config.task=text(path='{tmp_path}/corpus.txt')", "--config.model.kind=decoder"]
+    status, printed = launch(*text, "--dry-run", setup=None)
+    assert status == 2 and f"lacks {tmp_path}/corpus.txt. Give a --setup script" in printed
+    status, printed = launch(*text, "--dry-run")
+    assert status == 0 and f"must find for itself: '{tmp_path}/corpus.txt'" in printed
 
 
 @pytest.mark.slow
-def test_a_sweep_outlives_a_preemption(cloud, tmp_path):
+def test_a_sweep_outlives_a_preemption(cloud, gcs, tmp_path):
     sweep = RealSweep(tmp_path, "gs://bucket/sweep")
     with sweep.launched("cloud_tpu.py", *PLACE, "--accelerator-type=v4-16", "--poll=1") as launcher:
         assert sweep.wait_until_held(2, launcher) == [10, 10]
         sweep.spoil_the_originals()
+        Workdir.open(sweep.workdir).folder.write("tpu/compiled/0/old", b"")
         with cloud.state() as state:
             fake_gcloud.preempt(cloud.folder, state)
         sweep.release()
         assert launcher.wait(DEADLINE) == 0
     cloud.assert_cleaned_up(created=2)
     sweep.assert_each_run_done_once(workers=4)
+    assert "sweep/report.html" in gcs.objects and "sweep/tpu/compiled/0/old" not in gcs.objects

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import pandas as pd
@@ -48,7 +49,7 @@ folder, train, calls = pathlib.Path({!r}), Population.train, []
 
 def held(self, state, start, stop, report, interrupted):
     while calls and (folder / "hold").exists() and not interrupted():
-        (folder / f"held-{{os.getpid()}}").touch()
+        (folder / f"held-{{os.getpid()}}-{{self._members.seed[0]}}-{{start:03}}").touch()
         time.sleep(0.1)
     calls.append(start)
     state, metrics = train(self, state, start, stop, report, interrupted)
@@ -59,7 +60,7 @@ def held(self, state, start, stop, report, interrupted):
 Population.train = held
 """
 
-# In place of the sweep. It records how it was started, and ends as RANK0, RANK1... say.
+# In place of the worker. It records how it was started, and ends as RANK0, RANK1... say.
 _PROBE = """
 import json, os, signal, sys, time
 from pathlib import Path
@@ -79,9 +80,10 @@ def main(argv):
     if ending in ("hang", "finish"):
         signal.signal(signal.SIGUSR1, save)
         signal.signal(signal.SIGTERM, save)
-    names = [word.partition("=")[2] for word in argv if word.startswith(("--config", "--plugin"))]
-    record = {"argv": argv, "files": [Path(name).read_text() for name in names]}
-    record["env"] = {k: v for k, v in os.environ.items() if k.startswith(("TPU", "PE_", "JAX"))}
+    assignment = json.loads(Path(argv[1].removeprefix("--assignment=")).read_text())
+    kinds = ("TPU", "PE_", "JAX", "XLA", "MEGA", "GCSFS")
+    record = {"argv": argv, "assignment": assignment, "pid": os.getpid()}
+    record["env"] = {k: v for k, v in os.environ.items() if k.startswith(kinds)}
     (records / f"{rank}.new").write_text(json.dumps(record))
     (records / f"{rank}.new").rename(records / f"{rank}-{attempt}.json")
     print(f"rank {rank} start {attempt}", flush=True)
@@ -92,7 +94,14 @@ def main(argv):
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))
 """
-_JAX = "import os\nprocess_count = lambda: 1 if os.environ['TPU_PROCESS_BOUNDS'] == '1,1,1' else 4"
+_JAX = """
+import os, time
+
+def process_count():
+    if os.environ.get("TPU_WORKER_HOSTNAMES") == "absent":
+        time.sleep(400)
+    return 1 if os.environ["TPU_PROCESS_BOUNDS"] == "1,1,1" else 4
+"""
 
 
 def write(folder, files):
@@ -198,6 +207,10 @@ class RealSweep:
     def wait_until_held(self, workers, *processes):
         """Counts every worker so far. Returns the step that each unit has saved."""
         wait_for(lambda: len(list(self.folder.glob("held-*"))) == workers, *processes)
+        # A checkpoint is written on a thread, so wait for the latest that each unit was held at.
+        latest = dict(sorted(path.name.split("-")[2:] for path in self.folder.glob("held-*")))
+        steps = Counter(map(int, latest.values()))
+        wait_for(lambda: steps <= Counter(self.saved_steps()), *processes)
         return self.saved_steps()
 
     def saved_steps(self):
