@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pe_research.doctor import attention, capacity, machine, methods, storage
-from pe_research.doctor.findings import Check, Finding, attempt, report
+from pe_research.doctor.findings import Finding, attempt, report
 from pe_research.workers.machine import usable_cores
 
 __all__ = ["examine", "report"]
@@ -20,17 +20,16 @@ def examine(workdir: str | Path | None = None) -> Iterator[Finding]:
     yield from map(run, machine.checks())
     if workdir is not None:
         yield run(storage.check(workdir))
-    with attention.cudnn_verdicts() as verdicts:
-        yield from _side_by_side(run, [*methods.checks(), *attention.checks()])
-    # Programs with collectives would wait for one another, and a step is timed on a quiet machine.
-    yield from map(run, [*attention.cudnn_checks(verdicts), *methods.shared_batch_checks()])
-    yield from map(run, capacity.checks())
-
-
-def _side_by_side(run: functools.partial[Finding], checks: list[Check]) -> Iterator[Finding]:
-    """Nearly all of their time goes on compiling."""
+    fitting, *timed = capacity.checks()
+    # Nearly all the time goes on compiling, so these run side by side, the slowest first.
     threads = ThreadPoolExecutor(min(len(usable_cores()), _MOST_THREADS), "pe-research-doctor")
     try:
-        yield from threads.map(run, checks)
+        fitted = threads.submit(run, fitting)
+        with attention.cudnn_verdicts() as verdicts:
+            yield from threads.map(run, [*methods.checks(), *attention.checks()])
+        yield from map(run, attention.cudnn_checks(verdicts))
+        yield fitted.result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C need not wait for a compile.
+    # Beside other programs, one with collectives could wait for ever.
+    yield from map(run, [*methods.shared_batch_checks(), *timed])

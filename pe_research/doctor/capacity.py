@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from pe_research.doctor.findings import DISTRUST, Check, Fault
 from pe_research.doctor.methods import population_of, random_state
 from pe_research.sweep.expansion import expand
-from pe_research.training.devices import DeviceBudget
+from pe_research.training.devices import DeviceBudget, accelerators
 from pe_research.training.population import Population
 from pe_research.workers.worker import local_budget
 
@@ -24,11 +24,14 @@ _REMEDY = (
 
 
 def checks() -> list[Check]:
+    """The first only compiles. The others are timed, and need the machine to themselves."""
     smallest = functools.cache(_smallest)
-    return [
-        Check("step", lambda: _step(smallest()), _REMEDY),
+    found = [
         Check("capacity", lambda: _capacity(smallest()), _REMEDY),
+        Check("step", lambda: _step(smallest()), _REMEDY),
     ]
+    full = Check("full load", lambda: _full_load(smallest()), _REMEDY)
+    return [*found, full] if accelerators() else found
 
 
 def _population(members: int, budget: DeviceBudget) -> Population:
@@ -46,18 +49,24 @@ def _step(population: Population) -> str:
     return f"{seconds * 1e3:,.1f} ms for the default model, with {members} at once"
 
 
+def _fitting(smallest: Population) -> int:
+    return int(smallest.budget.memory // smallest.program().bytes_needed)
+
+
 def _capacity(smallest: Population) -> str:
-    """The compiler's figures may be too low, so on a device that many are trained."""
-    budget, needed = smallest.budget, smallest.program().bytes_needed
-    room = decimal(int(budget.memory))
-    if not (count := int(budget.memory // needed)):
-        raise Fault(f"One default model needs {decimal(needed)}, and a sweep may use {room}.")
-    if budget.cores:
-        return f"{count:,} default models of {decimal(needed)} fit in {room}, says the compiler"
-    one_device = dataclasses.replace(budget, devices=jax.local_devices()[:1])
-    members, seconds = _timed(_population(min(count, _MOST_TRIED), one_device))
-    step = f"{seconds * 1e3:,.1f} ms a step"
-    return f"{members:,} default models trained at once in {room} of one device, at {step}"
+    needed, room = decimal(smallest.program().bytes_needed), decimal(int(smallest.budget.memory))
+    if not (count := _fitting(smallest)):
+        raise Fault(f"One default model needs {needed}, and a sweep may use {room}.")
+    where = "memory" if smallest.budget.cores else "each device"
+    return f"{count:,} default models of {needed} fit in the {room} of {where} that a sweep may use"
+
+
+def _full_load(smallest: Population) -> str:
+    """The compiler's figures may be too low, and another program may hold some of the memory."""
+    one_device = dataclasses.replace(smallest.budget, devices=jax.local_devices()[:1])
+    count = max(1, min(_fitting(smallest), _MOST_TRIED))
+    members, seconds = _timed(_population(count, one_device))
+    return f"{seconds * 1e3:,.1f} ms for a step of {members:,} at once on one device"
 
 
 def _timed(population: Population) -> tuple[int, float]:

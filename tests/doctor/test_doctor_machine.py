@@ -239,21 +239,21 @@ def test_a_step_that_is_not_finite_is_found(monkeypatch):
 
 @pytest.mark.slow
 def test_as_many_models_as_fit_on_a_device_are_trained(monkeypatch, trained):
-    def with_room_for(models):
-        budget = dataclasses.replace(roomy, memory=models * needed)
-        monkeypatch.setattr(capacity, "local_budget", lambda: budget)
-        return finding(capacity.checks(), "capacity")
-
     roomy = DeviceBudget(1e9, on_accelerator=True)
     needed = capacity._population(1, roomy).program().bytes_needed
-    assert with_room_for(3.9).text.startswith("3 default models trained at once")
+    budget = dataclasses.replace(roomy, memory=3.9 * needed)
+    monkeypatch.setattr(capacity, "local_budget", lambda: budget)
+    monkeypatch.setattr(capacity, "accelerators", lambda: 1)
+    checks = capacity.checks()
+    assert finding(checks, "capacity").text.startswith("3 default models")
+    assert "step of 3 at once" in finding(checks, "full load").text
     assert [seeds for seeds, _, _ in trained] == [[0, 1, 2]]
 
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
     monkeypatch.setattr(Population, "train", exhausted)
-    found = with_room_for(3.9)
+    found = finding(checks, "full load")
     assert found.status == 1 and "RESOURCE_EXHAUSTED: Out of memory. End other" in found.text
 
 

@@ -59,8 +59,8 @@ def test_the_command_prints_nothing_private(tmp_path, monkeypatch, capsys):
         raise RuntimeError(f"ada@babbage: cannot open {tmp_path} with swordfish")
 
     monkeypatch.setattr(methods, "checks", lambda: [Check("planted", fail, "Try again.")])
-    for module in (attention, capacity):
-        monkeypatch.setattr(module, "checks", list)
+    monkeypatch.setattr(attention, "checks", list)
+    monkeypatch.setattr(capacity, "checks", lambda: [Check("capacity", str, "")])
     monkeypatch.setenv("LD_LIBRARY_PATH", "/home/ada/lib")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     monkeypatch.setenv("JAX_SOMETHING", "unlisted")
