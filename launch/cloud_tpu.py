@@ -39,7 +39,7 @@ _ALPHA_FLAGS = {
 _BACKSTOP = shipping.LAUNCH / "tpu_backstop.sh"
 _ARCHIVE = "snapshot.zip"
 _FAILURES = 3  # How many slices in a row may fail to come up, or stop answering.
-_QUEUE_SECONDS = 24 * 3600  # Then a request expires, so that none is granted to nobody.
+_QUEUE_SECONDS = 24 * 3600  # Then a request expires, in case its launcher has gone.
 _ABANDONED_SECONDS = 3600
 
 

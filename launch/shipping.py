@@ -138,13 +138,13 @@ def prepare(arguments: Sequence[str]) -> Shipment:
     # A worker may need this machine's accelerators. Not by a variable, which jobs would inherit.
     jax.config.update("jax_platforms", "cpu")
     plugins = use_plugins(sweep.plugins)
+    store = Workdir.open(sweep.workdir, may_be_new=True)
     with blaming_plugins():
-        store = Workdir.open(sweep.workdir, may_be_new=True)
         checked = expand(sweep.config, sweep.overrides, store)
         vetting.vet(checked, store)
         planning.compatible_units(checked, store, sweep.changed_code)
-        files, untracked, left_behind = _fork_files(str(store))
-        missing = not_shipped(checked.runs, FORK, files)
+    files, untracked, left_behind = _fork_files(str(store))
+    missing = not_shipped(checked.runs, FORK, files)
     if lost := [name for name, can_be_found in missing.items() if not can_be_found]:
         raise UsageError(
             f"Workers start in a snapshot of {FORK}, which lacks {', '.join(lost)}. Give an "

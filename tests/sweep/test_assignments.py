@@ -1,9 +1,10 @@
 """A sweep that is planned once, and whose workers keep to their own units."""
 
+import os
 import re
 
 import pytest
-from tiny import TINY
+from tiny import TINY, run_command
 
 from pe_research.errors import UsageError
 from pe_research.sweep import status
@@ -104,3 +105,11 @@ def test_mistakes_are_named(tmp_path):
         file.write_text(text)
         with pytest.raises(UsageError, match="is not an assignment"):
             work(file, 0)
+
+
+@pytest.mark.slow
+def test_a_worker_that_finds_no_gpu_exits_with_2(tmp_path):
+    assigned(tmp_path / "file", tmp_path / "out", 1, 1)
+    environment = os.environ | {"JAX_PLATFORMS": "cuda,cpu", "CUDA_VISIBLE_DEVICES": ""}
+    result = run_command("work", f"--assignment={tmp_path}/file", "--rank=0", env=environment)
+    assert result.returncode == 2 and "JAX cannot start on that here" in result.stderr
