@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pe_research import encodings, tasks
 from pe_research.core import Encoding, spec
-from pe_research.errors import UsageError, crashed
+from pe_research.errors import StorageError, UsageError, crashed
 from pe_research.models import Block, blocks
 from pe_research.runs import run
 from pe_research.tasks import Task
@@ -83,7 +83,7 @@ def blaming_plugins() -> Iterator[None]:
     """Turns an exception from a plug-in's own code into a message that names its line."""
     try:
         yield
-    except UsageError:
+    except (UsageError, StorageError):
         raise
     except Exception as error:
         files = [spec.source_file(module) for module in spec.PLUGINS]

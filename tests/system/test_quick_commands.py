@@ -14,6 +14,7 @@ from tiny import run_command
 from pe_research import core, models, sweep
 from pe_research.cli import main, output
 from pe_research.errors import StorageError
+from pe_research.runs.plugins import blaming_plugins, use_plugins
 from pe_research.workdir.store import Workdir
 
 SLOW_TO_IMPORT = {"jax", "jaxlib", "flax", "optax", "orbax", "pandas", "matplotlib", "gcsfs"}
@@ -122,6 +123,12 @@ def test_a_bucket_that_is_away_gives_69_and_one_line(monkeypatch, capsys):
     assert main(["status", "--workdir=gs://bucket"]) == 69
     expected = "pe-research: gs://bucket: 503 Service Unavailable. Run the command again later.\n"
     assert capsys.readouterr().err == expected
+
+
+def test_a_bucket_that_is_away_is_not_blamed_on_a_plugin():
+    use_plugins([ROOT / "tests/formats/2/plugin/mine.py"])
+    with pytest.raises(StorageError), blaming_plugins():
+        raise StorageError("gs://bucket: 503")
 
 
 @pytest.mark.slow
