@@ -45,9 +45,9 @@ def _private_words(workdir: str | Path | None) -> set[str]:
     location = str(workdir or "")
     if "://" in location:
         names.add(location.split("/")[2])
-    for path in (location, str(Path.cwd()), os.environ.get("HOME", "")):
+    for path in (location, os.environ.get("PWD", ""), os.environ.get("HOME", "")):
         names.update(word for part in path.split("/") if " " in part for word in part.split())
-    return {name.lower() for name in names if name and not name.isdigit()}
+    return {name.lower() for name in names if not name.isdigit()} - {"", "true", "false"}
 
 
 def censored(text: str, workdir: str | Path | None = None) -> str:

@@ -14,6 +14,7 @@ def _someone(monkeypatch):
     monkeypatch.setattr("getpass.getuser", lambda: "ada")
     monkeypatch.setenv("HOME", "/Users/Augusta Byron King")
     monkeypatch.setenv("WANDB_API_KEY", "swordfish")
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,7 @@ def test_what_may_be_private_is_hidden(message, shown):
     "message",
     [
         "JAX_PLATFORMS is 'cuda,cpu'. Install the `cuda` extra, or set JAX_PLATFORMS=cpu.",
+        "false --xla_gpu_deterministic_ops=true",
         "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 15.75GiB.",
         "cuDNN 9.1.0 is not used for queries (64, 2, 2, 32): its error is 3.5%",
     ],
