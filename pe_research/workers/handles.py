@@ -13,7 +13,13 @@ from pe_research.workdir.store import Unit
 from pe_research.workers import gpus
 from pe_research.workers.children import Child, command
 from pe_research.workers.job import Report
-from pe_research.workers.machine import CORES, core_count, host_memory, limit_threads, usable_cores
+from pe_research.workers.machine import (
+    CORES,
+    core_count,
+    host_memory,
+    prepare_process,
+    usable_cores,
+)
 from pe_research.workers.worker import Outcome, fail, largest_batch, serve, work_on
 
 _BYTES_PER_WORKER = 2e9
@@ -30,7 +36,7 @@ def require_platform() -> None:
 
     By itself, JAX passes over `cuda` in silence on a machine with no GPU.
     """
-    limit_threads()
+    prepare_process()
     require_float32_default()
     if not (asked := jax.config.jax_platforms):  # type: ignore[attr-defined]
         return

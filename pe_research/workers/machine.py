@@ -8,8 +8,10 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from pe_research.errors import UsageError
+from pe_research.training.allocator import keep_freed_memory
 
 CORES, MEMORY = "PE_RESEARCH_CORES", "PE_RESEARCH_MEMORY"
+_MOST_IN_ONE_ARENA = 16  # Cores. More would queue for the lock of the allocator.
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -28,10 +30,12 @@ def host_memory() -> int:
     return min([psutil.virtual_memory().total, *_cgroup_limits(), *_cap(MEMORY, "bytes")])
 
 
-def limit_threads() -> None:
-    """XLA sizes its thread pools by this variable when JAX starts, or else by the usable cores."""
-    if _cap(CORES, "cores"):
+def prepare_process() -> None:
+    """Settings that must precede the start of JAX."""
+    if _cap(CORES, "cores"):  # XLA sizes its thread pools by this, or else by the usable cores.
         os.environ["PJRT_NPROC"] = str(core_count())
+    if core_count() <= _MOST_IN_ONE_ARENA:
+        keep_freed_memory()
 
 
 def _cap(variable: str, unit: str) -> list[int]:

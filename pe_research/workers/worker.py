@@ -27,7 +27,7 @@ from pe_research.workers.ahead import compiling_ahead
 from pe_research.workers.children import Channel
 from pe_research.workers.compile_cache import use_compile_cache
 from pe_research.workers.job import Job, Paused, Report
-from pe_research.workers.machine import core_count, host_memory, limit_threads
+from pe_research.workers.machine import core_count, host_memory, prepare_process
 
 _MEMORY_PER_CORE = 2e9
 _MOST_CRASHES = 3
@@ -170,7 +170,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 def serve(location: str, workers: str) -> None:
     """Answers each unit and request with its progress, and then its outcome."""
     channel, workdir = Channel(), functools.cache(lambda: Workdir.open(location))
-    limit_threads()
+    prepare_process()
 
     def report(activity: str, steps: int) -> None:
         channel.emit({"progress": [activity, steps]})

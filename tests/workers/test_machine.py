@@ -75,7 +75,7 @@ COUNT_THREADS = """
 import jax, psutil
 from pe_research.workers import machine
 machine.usable_cores = lambda: range(64)
-machine.limit_threads()
+machine.prepare_process()
 jax.devices()
 print(psutil.Process().num_threads())
 """

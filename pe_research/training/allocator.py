@@ -1,0 +1,48 @@
+"""Keeps the memory of one step for the next, where the C library is glibc.
+
+XLA allocates a step's scratch memory anew each time. Left to itself, glibc hands such blocks back
+to the kernel, which must then fault and clear every page again: a sixth of all the time.
+"""
+
+import ctypes
+import mmap
+import platform
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # Options of `mallopt`.
+_LARGEST_KEPT = 2**29  # Larger blocks still go back at once, so that a hole in the heap is small.
+
+_heap_start: int | None = None
+
+
+def keep_freed_memory() -> None:
+    """Call it before JAX starts, since each of its threads picks an arena once."""
+    global _heap_start
+    if _heap_start or platform.libc_ver()[0] != "glibc":
+        return
+    libc = _libc()
+    # Before 2.35, glibc refuses this threshold, and the other settings would then do harm.
+    if libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_KEPT)
+        libc.mallopt(_ARENA_MAX, 1)  # Any other arena is limited to blocks of 64 MB.
+        _heap_start = libc.sbrk(0) // mmap.PAGESIZE * mmap.PAGESIZE
+
+
+def renew_heap() -> None:
+    """Returns what a compile has left free, and asks for huge pages in its place.
+
+    They spare the address translations of arrays that are read across their rows.
+    """
+    if _heap_start:
+        libc = _libc()
+        libc.malloc_trim(0)
+        room = libc.malloc(_LARGEST_KEPT // 2)  # Untouched, it only grows the heap to be marked.
+        libc.madvise(_heap_start, libc.sbrk(0) - _heap_start, mmap.MADV_HUGEPAGE)
+        libc.free(room)
+
+
+def _libc() -> ctypes.CDLL:
+    libc, address, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
+    libc.sbrk.restype = libc.malloc.restype = address
+    libc.sbrk.argtypes = libc.malloc.argtypes = libc.malloc_trim.argtypes = [size]
+    libc.free.argtypes, libc.madvise.argtypes = [address], [address, size, ctypes.c_int]
+    return libc
