@@ -11,10 +11,11 @@ from jaxtyping import Array, Float
 from pe_research.core import cudnn
 from pe_research.core.call_checks import check_call
 from pe_research.core.context import Context
-from pe_research.core.dropout import dropout
+from pe_research.core.dropout import dropout, survivors
 from pe_research.core.encoding import Encoding, Keys, Params, Queries, Scores
 from pe_research.core.padding import with_right_padding
-from pe_research.core.softmax_attention import softmax_attention
+from pe_research.core.softmax_attention import is_tiled, softmax_attention
+from pe_research.core.tiled_attention import Pairs
 
 Value = TypeVar("Value")
 
@@ -86,8 +87,13 @@ def _attend_in_blocks(
     ctx: Context,
 ) -> Attended:
     needs_weights = any(hook.needs_weights for hook in encoding.hooks.values())
-    can_fuse = not needs_weights and not ctx.keys.state.size and not ctx.attention_dropout
+    can_fuse = not needs_weights and not ctx.keys.state.size
     attend_rows = _attend_fused if fused and can_fuse else _attend_rows
+    is_lean = fused and can_fuse and not (encoding.overrides("bias") or ctx.attention_dropout)
+    if query_block and is_lean and is_tiled(query_block, len(k)):
+        # Only the mask is held, which takes one byte for a pair, and not four for each head.
+        blocks = math.ceil(len(q) / (query_block * 2 * q.shape[1]))
+        query_block = math.ceil(len(q) / blocks)
     if query_block is None or query_block >= len(q):
         return attend_rows(encoding, params, q, k, v, ctx)
 
@@ -157,12 +163,33 @@ def _attend_fused(
     encoding: Encoding, params: Params, q: Queries, k: Keys, v: Keys, ctx: Context
 ) -> Attended:
     q, k, v, ctx = _prepared(encoding, params, q, k, v, ctx)
-    bias = jnp.array(encoding.bias(params, q, k, ctx), jnp.float32, ndmin=3)
-    by_cudnn = not encoding.huge_hidden_logits and cudnn.suits(q, k, v, bias)
-    kernel = cudnn.cudnn_attention if by_cudnn else softmax_attention
-    out = kernel(q / math.sqrt(ctx.dims.head_width), k, v, bias, ctx.visible)
+    scaled, keys = q / math.sqrt(ctx.dims.head_width), len(k) - ctx.last_is_unread
+    read = k[:keys], v[:keys]
+    if _needs_no_pairs(encoding, ctx) and cudnn.suits(scaled, *read, ctx.dims.causal):
+        out = cudnn.cudnn_attention(scaled, *read, ctx.keys.valid.sum(), ctx.dims.causal)
+    else:
+        pairs = jax.tree.map(lambda a: a[..., :keys], _pairs(encoding, params, q, k, ctx))
+        out = softmax_attention(scaled, *read, pairs) / (1 - ctx.attention_dropout)
     out = encoding.output(params, out, q, v, ctx)
     return Attended(out.astype(v.dtype), ctx.queries.state)
+
+
+def _pairs(encoding: Encoding, params: Params, q: Queries, k: Keys, ctx: Context) -> Pairs:
+    pairs = Pairs(jnp.broadcast_to(ctx.visible, (len(q), len(k))))
+    if encoding.overrides("bias"):
+        bias = jnp.array(encoding.bias(params, q, k, ctx), jnp.float32, ndmin=3)
+        pairs = pairs._replace(bias=bias)
+    if ctx.attention_dropout:
+        by_row = survivors(k.shape[:2], ctx.attention_dropout, "weights", ctx)
+        pairs = pairs._replace(kept=by_row.transpose(2, 0, 1))
+    return pairs
+
+
+def _needs_no_pairs(encoding: Encoding, ctx: Context) -> bool:
+    """Whether causality, or else the count of real tokens, says all about each pair."""
+    has_terms = encoding.overrides("bias") or encoding.overrides("mask") or ctx.attention_dropout
+    may_have_gaps = ctx.grid and ctx.origin is not None  # Padding does not move on a grid.
+    return not (has_terms or may_have_gaps or ctx.dims.prefix_lm or encoding.huge_hidden_logits)
 
 
 def _attend_rows(

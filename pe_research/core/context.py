@@ -106,6 +106,8 @@ class Context:
     grid: tuple[int, ...] | None = None  # For images: the rows and the columns of patches.
     located: bool = False  # Whether `Encoding.locate` has filled in the positions.
     is_reread: bool = False  # Whether every `Rereading` has run.
+    # Whether the last token is only predicted. It is then no query, and its key is a stand-in.
+    last_is_unread: bool = False
     attention_dropout: float = 0.0  # The rate for this layer's attention weights.
     kernels: Float[Array, "2 D F"] | None = None  # Your own model's query and key projections.
     # If the tokens were reordered, the slot that each came from. A tag for pairs of tokens needs

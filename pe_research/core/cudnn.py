@@ -1,7 +1,8 @@
-"""`softmax_attention` by cuDNN, on a GPU and in bfloat16.
+"""Attention with no bias by cuDNN, on a GPU and in bfloat16.
 
-What cuDNN takes depends on its version and on the card. So each shape is first tried on the
-device, and is used only if its values and gradients agree with ours.
+It is told of a causal mask or of padding by a flag and a length, so nothing has a row and a column
+for each token. What it takes depends on its version and on the card. So each shape is first tried
+on the device, and is used only if its values and gradients agree with ours.
 """
 
 import functools
@@ -14,83 +15,73 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Int
 
 from pe_research.core.encoding import Keys, Queries
 from pe_research.core.softmax_attention import softmax_attention
+from pe_research.core.tiled_attention import Pairs
 
-_HIDDEN = -(2.0**40)  # cuDNN mishandles the difference of two numbers that are more negative.
 _TOLERANCE = 0.03  # Of an array's norm. One rounding to bfloat16 is up to 0.004.
 
 
-def suits(q: Queries, k: Keys, v: Keys, bias: Array) -> bool:
-    is_possible = _on_one_gpu() and q.dtype == jnp.bfloat16 and q.shape[-1] == v.shape[-1]
-    return is_possible and _passes_trial(q.shape, k.shape, bias.size > 1)
+def suits(q: Queries, k: Keys, v: Keys, causal: bool) -> bool:
+    """Its causal mask assumes that the first query is the first key."""
+    fits = q.shape[1:] == v.shape[1:] and (len(q) == len(k) or not causal)
+    is_possible = q.dtype == jnp.bfloat16 and fits and _on_one_gpu()
+    return is_possible and _passes_trial(q.shape, k.shape, causal)
 
 
-def cudnn_attention(
-    q: Queries, k: Keys, v: Keys, bias: Float[Array, "#H #Q #K"], visible: Bool[Array, "Q K"]
-) -> Queries:
-    """Gives NaN, and so ends the run, if a hidden key could show through the mask."""
-    rows, heads, keys = len(q), q.shape[1], len(k)
-    is_safe = jnp.abs(q).max() * jnp.abs(k).max() * q.shape[-1] < -_HIDDEN / 2
-    dtype = bias.dtype if bias.size > 1 else q.dtype  # A mask alone loses nothing in bfloat16.
-    bias = jnp.where(visible, jnp.broadcast_to(bias, (heads, rows, keys)), _HIDDEN).astype(dtype)
-    # With a bias, cuDNN trains on even lengths only.
-    bias = jnp.pad(bias, [(0, 0), (0, 0), (0, keys % 2)], constant_values=_HIDDEN)
-    bias = jnp.pad(bias, [(0, 0), (0, rows % 2), (0, 0)])
-    q, k, v = (jnp.pad(a, [(0, len(a) % 2), (0, 0), (0, 0)]) for a in (q, k, v))
-    out = _batch_attention(q[None], k[None], v[None], bias[None])[0, :rows]
-    return jnp.where(is_safe, out.astype(jnp.float32), jnp.nan)
+def cudnn_attention(q: Queries, k: Keys, v: Keys, length: Int[Array, ""], causal: bool) -> Queries:
+    """Keys from `length` on are padding, which a causal mask hides from every real token."""
+    # JAX trains on even lengths only.
+    even = [jnp.pad(a, [(0, len(a) % 2), (0, 0), (0, 0)]) for a in (q, k, v)]
+    *qkv, rows, keys = _aligned(*(a[None] for a in (*even, jnp.int32(len(q)), length)))
+    lengths = {} if causal else {"query_seq_lengths": rows, "key_value_seq_lengths": keys}
+    (out,) = _aligned(_kernel(*qkv, is_causal=causal, **lengths))
+    return out[0, : len(q)].astype(jnp.float32)
 
 
 def _on_one_gpu() -> bool:
     """The trial says nothing of a call that is split over several."""
-    return jax.default_backend() == "gpu" and jax.local_device_count() == 1
+    on_the_host = jax.config.jax_default_device == "cpu"  # type: ignore[attr-defined]
+    return not on_the_host and jax.default_backend() == "gpu" and jax.local_device_count() == 1
 
 
-def _kernel(*q_k_v_bias: Array) -> Array:
-    return jax.nn.dot_product_attention(*q_k_v_bias, scale=1.0, implementation="cudnn")
+def _kernel(*qkv: Array, **mask: Any) -> Array:
+    return jax.nn.dot_product_attention(*qkv, scale=1.0, implementation="cudnn", **mask)
 
 
-def _with_one_batch_axis(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Folds each `vmap` into axis 0, since JAX's own rule can fail on a bias that is shared."""
-    folded = custom_vmap(function)
-
-    @folded.def_vmap
-    def fold(size: int, is_mapped: list[bool], *arrays: Array) -> Any:
-        whole = (
-            a if mapped else jnp.broadcast_to(a, (size, *a.shape))
-            for a, mapped in zip(arrays, is_mapped, strict=True)
-        )
-        results = folded(*(jax.lax.collapse(a, 0, 2) for a in whole))
-        results = jax.tree.map(lambda a: a.reshape(size, -1, *a.shape[1:]), results)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return folded
+@custom_vmap
+def _all_mapped(*arrays: Array) -> tuple[Array, ...]:
+    return arrays
 
 
-# A `custom_vmap` cannot be differentiated, so the gradient is a second one.
+@_all_mapped.def_vmap
+def _map_all(size: int, is_mapped: list[bool], *arrays: Array) -> Any:
+    whole = (
+        a if mapped else jnp.broadcast_to(a, (size, *a.shape))
+        for a, mapped in zip(arrays, is_mapped, strict=True)
+    )
+    return _all_mapped(*whole), (True,) * len(arrays)
+
+
 @jax.custom_vjp
-def _batch_attention(q: Array, k: Array, v: Array, bias: Array) -> Array:
-    return _with_one_batch_axis(_kernel)(q, k, v, bias)
+def _aligned(*arrays: Array) -> tuple[Array, ...]:
+    """The identity. Under `vmap` it maps all over axis 0, as JAX's rule for cuDNN assumes."""
+    return _all_mapped(*arrays)
 
 
-def _gradients(d_out: Array, *inputs: Array) -> tuple[Array, ...]:
-    return jax.vjp(_kernel, *inputs)[1](d_out)
-
-
-_batch_attention.defvjp(
-    lambda *inputs: (_batch_attention(*inputs), inputs),
-    lambda inputs, d_out: _with_one_batch_axis(_gradients)(d_out, *inputs),
+_aligned.defvjp(
+    lambda *arrays: (_aligned(*arrays), None),
+    lambda _, cotangents: _all_mapped(*cotangents[:3]) + (None,) * len(cotangents[3:]),
 )
 
 
 @functools.cache
-def _passes_trial(q_shape: tuple[int, ...], k_shape: tuple[int, ...], has_bias: bool) -> bool:
+def _passes_trial(q_shape: tuple[int, ...], k_shape: tuple[int, ...], causal: bool) -> bool:
     try:
         with ThreadPoolExecutor(1) as outside_any_trace:
-            error = outside_any_trace.submit(_error, q_shape, k_shape, has_bias).result()
+            error = outside_any_trace.submit(_error, q_shape, k_shape, causal).result()
         outcome = f"its error is {error:.1%}"
     except Exception as refusal:  # Each layer, from JAX down to cuDNN, raises a kind of its own.
         error, outcome = np.inf, str(refusal)
@@ -100,25 +91,29 @@ def _passes_trial(q_shape: tuple[int, ...], k_shape: tuple[int, ...], has_bias: 
     return passes
 
 
-def _error(q_shape: tuple[int, ...], k_shape: tuple[int, ...], has_bias: bool) -> float:
-    """The largest relative difference in the output or a gradient, on two random examples."""
-    (rows, heads, width), random = q_shape, np.random.default_rng(0)
-    q, k, v = (random.normal(size=(2, *shape)) for shape in (q_shape, k_shape, k_shape))
-    inputs = [jnp.asarray(a, jnp.bfloat16) for a in (q / np.sqrt(width), k, v)]
-    if has_bias:  # Far from 0, so that a bias rounded to bfloat16 would fail.
-        inputs.append(
-            jnp.asarray(random.normal(-100, 1, (2, heads, rows, k_shape[0])), jnp.float32)
-        )
-    visible = random.random((rows, k_shape[0])) < 0.7
-    visible[:, :2] = True
+def _error(q_shape: tuple[int, ...], k_shape: tuple[int, ...], causal: bool) -> float:
+    """The largest relative difference in the output or a gradient, mapped as in training.
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def results(attention: Callable[..., Array], inputs: list[Array], visible: Array) -> Any:
-        rest = [visible] if has_bias else [jnp.zeros((1, 1, 1)), visible]
-        out, pull_back = jax.vjp(jax.vmap(lambda *one: attention(*one, *rest)), *inputs)
+    Two members have two random examples each: one is whole, and the other half padding.
+    """
+    random, keys = np.random.default_rng(0), k_shape[0]
+    q, k, v = (random.normal(size=(2, 2, *shape)) for shape in (q_shape, k_shape, k_shape))
+    inputs = [jnp.asarray(a, jnp.bfloat16) for a in (q / np.sqrt(q_shape[-1]), k, v)]
+    lengths = jnp.array([keys, -(-keys // 2)])
+
+    def by_us(q: Queries, k: Keys, v: Keys, length: Array, causal: bool) -> Queries:
+        visible = jnp.tri(keys, dtype=bool) if causal else jnp.arange(keys) < length
+        return softmax_attention(q, k, v, Pairs(jnp.broadcast_to(visible, (len(q), keys))))
+
+    def results(attention: Callable[..., Array], *inputs: Array) -> list[Array]:
+        batch = jax.vmap(functools.partial(attention, causal=causal))
+        out, pull_back = jax.vjp(lambda *qkv: batch(*qkv, lengths), *inputs)
         return [a.astype(jnp.float32) for a in (out, *pull_back(inputs[0].astype(out.dtype)))]
 
-    theirs, ours = (results(f, inputs, visible) for f in (cudnn_attention, softmax_attention))
+    theirs, ours = (
+        jax.jit(jax.vmap(functools.partial(results, attention)))(*inputs)
+        for attention in (cudnn_attention, by_us)
+    )
     errors = [
         jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in zip(theirs, ours, strict=True)
     ]

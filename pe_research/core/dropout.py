@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from pe_research.core.context import Context
 from pe_research.core.random import derive
@@ -12,9 +12,10 @@ def dropout(x: Float[Array, "Q ..."], rate: float, site: str, ctx: Context) -> A
     """Dropout keyed by slot, so that padding, query blocks and the KV cache change no mask."""
     if rate == 0:
         return x
+    return jnp.where(survivors(x.shape[1:], rate, site, ctx), x / (1 - rate), 0)
+
+
+def survivors(row: tuple[int, ...], rate: float, site: str, ctx: Context) -> Bool[Array, "Q ..."]:
     key = derive(ctx.example_key, f"dropout {site} {ctx.layer}")
-
-    def kept(index: Array) -> Array:
-        return jax.random.bernoulli(derive(key, index), 1 - rate, x.shape[1:])
-
-    return jnp.where(jax.vmap(kept)(ctx.queries.index), x / (1 - rate), 0)
+    draw = jax.vmap(lambda index: jax.random.bernoulli(derive(key, index), 1 - rate, row))
+    return draw(ctx.queries.index)

@@ -5,49 +5,61 @@ product in the form that XLA computes fastest on a CPU.
 With E = exp(S - max S), z = sum E and O = E V / z, dS = E * (G V^T - sum(G * O)), where G = dO / z.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
 
-from pe_research.core.encoding import Keys, Queries, Scores
+from pe_research.core.encoding import Keys, Queries
+from pe_research.core.tiled_attention import (
+    Pairs,
+    masked,
+    of_bias,
+    product,
+    spared,
+    summed_to,
+    tiled_attention,
+)
 
-Kept = tuple[Array, ...]
+_MOST_KEYS = 256  # Whose weights are held whole...
+_FEW_ROWS = 8  # ...unless the queries are as few as this, as in decoding.
+
+
+def softmax_attention(q: Queries, k: Keys, v: Keys, pairs: Pairs) -> Queries:
+    """softmax(q k^T + bias) v over the visible keys, in float32. `q` is already scaled."""
+    return (tiled_attention if is_tiled(len(q), len(k)) else _whole)(q, k, v, pairs)
+
+
+def is_tiled(queries: int, keys: int) -> bool:
+    return keys > _MOST_KEYS and queries > _FEW_ROWS
 
 
 @jax.custom_vjp
-def softmax_attention(
-    q: Queries, k: Keys, v: Keys, bias: Float[Array, "#H #Q #K"], visible: Bool[Array, "Q K"]
-) -> Queries:
-    """softmax(q k^T + bias) v over the visible keys, in float32. `q` is already scaled."""
-    return _forward(q, k, v, bias, visible)[0]
+def _whole(q: Queries, k: Keys, v: Keys, pairs: Pairs) -> Queries:
+    return _forward(q, k, v, pairs)[0]
 
 
-def _product(a: Float[Array, "H M N"], b: Float[Array, "H N O"]) -> Float[Array, "H M O"]:
-    return jax.lax.dot_general(a, b, (([2], [1]), ([0], [0])), preferred_element_type=jnp.float32)
-
-
-def _forward(q: Queries, k: Keys, v: Keys, bias: Array, visible: Array) -> tuple[Queries, Kept]:
-    logits = _product(q.swapaxes(0, 1), k.transpose(1, 2, 0)) + bias
-    logits = jnp.where(visible, logits, jnp.finfo(logits.dtype).min)
+def _forward(q: Queries, k: Keys, v: Keys, pairs: Pairs) -> tuple[Queries, tuple[Any, ...]]:
+    logits = masked(product(q.swapaxes(0, 1), k.transpose(1, 2, 0)), pairs)
     raised = jnp.exp(logits - logits.max(-1, keepdims=True))
     total = raised.sum(-1).T[..., None]
-    out = _product(raised.astype(v.dtype), v.swapaxes(0, 1)).swapaxes(0, 1) / total
-    return out, (q, k, v, bias, visible, raised, total, out)
+    out = product(spared(raised, pairs), v.swapaxes(0, 1)).swapaxes(0, 1) / total
+    return out, (q, k, v, pairs, raised, total, out)
 
 
-def _backward(kept: Kept, d_out: Queries) -> tuple[Queries, Keys, Keys, Scores, None]:
-    q, k, v, bias, visible, raised, total, out = kept
+def _backward(kept: tuple[Any, ...], d_out: Queries) -> tuple[Queries, Keys, Keys, Pairs]:
+    q, k, v, pairs, raised, total, out = kept
     g = d_out / total
     mean = (g * out).sum(-1).T[..., None]
     g = g.astype(v.dtype)
-    d_logits = raised * (_product(g.swapaxes(0, 1), v.transpose(1, 2, 0)) - mean)
-    d_logits = jnp.where(visible, d_logits, 0)  # For a row that sees no key.
-    d_bias = d_logits.sum([n for n in range(3) if bias.shape[n] == 1], keepdims=True)
+    d_logits = raised * (spared(product(g.swapaxes(0, 1), v.transpose(1, 2, 0)), pairs) - mean)
+    d_logits = jnp.where(pairs.visible, d_logits, 0)  # For a row that sees no key.
+    d_bias = None if pairs.bias is None else summed_to(pairs.bias.shape, d_logits)
     d_logits = d_logits.astype(q.dtype)
-    d_q = _product(d_logits, k.swapaxes(0, 1)).swapaxes(0, 1)
-    d_k = _product(q.transpose(1, 2, 0), d_logits).transpose(2, 0, 1)
-    d_v = _product(g.transpose(1, 2, 0), raised.astype(v.dtype)).transpose(2, 0, 1)
-    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), d_bias, None
+    d_q = product(d_logits, k.swapaxes(0, 1)).swapaxes(0, 1)
+    d_k = product(q.transpose(1, 2, 0), d_logits).transpose(2, 0, 1)
+    d_v = product(g.transpose(1, 2, 0), spared(raised, pairs).astype(v.dtype)).transpose(2, 0, 1)
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), of_bias(d_bias)
 
 
-softmax_attention.defvjp(_forward, _backward)
+_whole.defvjp(_forward, _backward)
