@@ -18,7 +18,7 @@ from pe_research.core import Context, Example, Keys, Params, Queries, Scores, Us
 from pe_research.core.composition import Composed, compose
 from pe_research.models.answering import Model, Weights
 from pe_research.models.layer import TransformerLayer
-from pe_research.models.parts import Activation
+from pe_research.models.parts import Activation, Norm
 from pe_research.models.transformer import Transformer
 
 # Hooks for which there is no rule.
@@ -90,13 +90,14 @@ def _by_rule(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> 
         x, *value = args
         active = x * _fixed(call(x) / jnp.where(x == 0, 1, x))
         return _halved(active * value[0]) if value else active
-    if type(layer) not in (nn.LayerNorm, nn.RMSNorm):
+    if type(layer) not in (Norm, nn.LayerNorm, nn.RMSNorm):
         raise UsageError(
             f"pe_lrp has no relevance rule for the {type(layer).__name__} {layer.name}. Add one in "
             "pe_research/inspection/relevance.py, or choose other diagnostics with --only."
         )
     x, own = args[0], layer.variables.get("params", {})
-    x = x - x.mean(-1, keepdims=True) if isinstance(layer, nn.LayerNorm) else x
+    centered = layer.centered if isinstance(layer, Norm) else isinstance(layer, nn.LayerNorm)
+    x = x - x.mean(-1, keepdims=True) if centered else x
     divisor = jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + layer.epsilon)
     return x / _fixed(divisor) * own.get("scale", 1) + own.get("bias", 0)
 

@@ -24,6 +24,8 @@ from pe_research.models.transformer import Cache, Transformer, head
 
 Weights = dict[str, Any]
 
+_EVEN_ROWS = 16  # Matrix kernels work in multiples of about this many.
+
 
 def answer_of(
     example: Example, slots: int
@@ -227,6 +229,15 @@ class Decoder(Model):
         wanted = example.answer_start - 1, slots
         ctx = self.reread(weights, self._input(example, ctx))
         return self._apply(weights, ctx, None, wanted)[0]
+
+    def outputs(
+        self, weights: Weights, example: Example, ctx: Context, slots: int
+    ) -> tuple[Float[Array, "slots classes"], None]:
+        """Nothing is predicted from the last token, so it is left out if that evens the rows."""
+        ctx, rows = self.reread(weights, self._input(example, ctx)), len(example.tokens) - 1
+        if rows % _EVEN_ROWS == 0:
+            ctx = ctx.rows(0, rows).replace(last_is_unread=True)
+        return self._apply(weights, ctx, None, (example.answer_start - 1, slots))[0], None
 
     def logits_by_slot(
         self, weights: Weights, example: Example, ctx: Context, slots: int

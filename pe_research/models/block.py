@@ -89,7 +89,6 @@ class Block(Named):
 
     paper: ClassVar[str] = ""
     drops_plain_tokens: ClassVar[bool] = True  # Even if the encoding adds nothing to them.
-    one_pass_variance: ClassVar[bool] = False  # E[x^2] - E[x]^2, which large activations spoil.
 
     norm: Literal["layer", "rms"] = "layer"
     norm_at: NormAt = "pre"
@@ -176,10 +175,8 @@ class Block(Named):
 
     def normalizer(self, dtype: str, name: str) -> nn.Module:
         """A norm over the last axis: in the layers, on q and k, and before the head."""
-        if self.norm == "rms":
-            return nn.RMSNorm(self.norm_eps, dtype, name=name)
-        how: Any = {"use_bias": self.norm_bias, "use_fast_variance": self.one_pass_variance}
-        return nn.LayerNorm(self.norm_eps, dtype, name=name, **how)
+        centered = self.norm == "layer"
+        return parts.Norm(self.norm_eps, dtype, centered, centered and self.norm_bias, name=name)
 
     def initializer(self, name: str, inputs: int, dims: Dims) -> nn.initializers.Initializer:
         """For the kernel of the dense layer `name`, such as `query`, `mlp_out` or `head`."""

@@ -115,6 +115,8 @@ class _Parts:
         if self.cache is not None:
             first = self.ctx.queries.index[0]
             rows = jax.lax.dynamic_update_slice_in_dim(self.cache[name], rows, first, axis=0)
+        elif self.ctx.last_is_unread:
+            rows = jnp.concatenate([rows, jax.lax.stop_gradient(rows[-1:])])
         self.records[name] = rows
         return rows
 

@@ -10,10 +10,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from pe_research.training.allocator import renew_heap
+
 Tree = TypeVar("Tree")
 
 # Of the pool that JAX takes on an accelerator. The rest is for queued batches and fragmentation.
 USABLE_SHARE = 0.7
+# For a CPU, XLA would drop optimization barriers before the fusion that they are there to stop.
+_KEEP_BARRIERS: Any = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 _MOST_FILLER = 1.25  # Members are spread over fewer devices if filler would cost this factor.
 
 
@@ -72,6 +76,11 @@ class Placement:
             tree,
         )
 
+    def compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
+        compiled = traced.lower().compile(_KEEP_BARRIERS if self.cores else None)
+        renew_heap()
+        return compiled
+
     def count_passes(self, members: int) -> int:
         return -(-members // (self.size * self.together))
 
@@ -126,8 +135,11 @@ class Program:
             return list(threads.map(finished, *arguments))
 
 
-def over_members(function: Callable[..., Tree], axes: tuple[Any, ...]) -> Callable[..., Tree]:
-    """`vmap`, but quicker to trace for a single member. The first argument must be mapped."""
+def over_leading_axis(function: Callable[..., Tree], axes: tuple[Any, ...]) -> Callable[..., Tree]:
+    """`vmap`, but for a single member or example it adds no axis, which XLA sums over slowly.
+
+    The first array of the first argument must be mapped.
+    """
 
     def only(axis: int | None, tree: Any) -> Any:
         return tree if axis is None else jax.tree.map(lambda a: a[0], tree)

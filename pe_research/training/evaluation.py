@@ -15,7 +15,7 @@ from pe_research.core import Context, Example, derive
 from pe_research.models import Model, Weights
 from pe_research.models.precision import products
 from pe_research.training.data import chosen, example_keys, per_example
-from pe_research.training.devices import DeviceBudget, Placement, Program, fit, over_members
+from pe_research.training.devices import DeviceBudget, Placement, Program, fit, over_leading_axis
 from pe_research.training.feeds import ANY_PLACE, Feed, Place, stream_key
 from pe_research.training.microbatches import mapped
 from pe_research.training.recipe import Case, InputSize, Recipe, Score
@@ -61,7 +61,7 @@ def score_batch(
     def some(weights: Weights, numbers: Int[Array, "b"]) -> Array:
         keys = example_keys(derive(stream_key(place), "example"), place[3] + numbers)
         part = options.spread(chosen(batch, numbers))
-        return jax.vmap(one, (None, per_example(), 0))(weights, part, keys)
+        return over_leading_axis(functools.partial(one, weights), (per_example(), 0))(part, keys)
 
     with products(model.settings):
         return mapped(some, weights, len(batch.tokens), at_once)
@@ -130,9 +130,11 @@ class Evaluator:
     def program(self, weights: Weights, bucket: InputSize) -> Program:
         def compile_for(placement: Placement) -> jax.stages.Compiled:
             known = self.recipe, self.settings, bucket, StepOptions.of(placement)
-            score = over_members(functools.partial(score_batch, *known), (0, None, None))
+            score = over_leading_axis(functools.partial(score_batch, *known), (0, None, None))
             batch = self.feed(bucket, placement).shapes
-            return jax.jit(score).lower(placement.abstract(weights), batch, ANY_PLACE).compile()
+            return placement.compile(
+                jax.jit(score).trace(placement.abstract(weights), batch, ANY_PLACE)
+            )
 
         with self._locks[bucket]:  # Another thread may be compiling it.
             if bucket not in self._programs:

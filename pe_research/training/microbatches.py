@@ -13,18 +13,27 @@ import jax.numpy as jnp
 from jax.extend import core
 from jaxtyping import Array, Float, Int
 
+from pe_research.training.products import with_fast_products
+
 Function = Callable[[Any, Int[Array, "b"]], Any]  # Of weights, and some examples' numbers.
 
 
-def summed_value_and_grad(function: Function, weights: Any, count: int, size: int) -> Any:
+def summed_value_and_grad(
+    function: Function, weights: Any, count: int, size: int, on_cpu: bool = False
+) -> Any:
     """Adds up `value_and_grad(function, has_aux=True)` over `count` examples, `size` at a time."""
+
+    def with_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+        both = jax.value_and_grad(function, has_aux=True)
+        return with_fast_products(both) if on_cpu else both
+
     if size == count:
-        return jax.value_and_grad(function, has_aux=True)(weights, jnp.arange(count))
+        return with_gradient(function)(weights, jnp.arange(count))
     before, after, shapes = _split(function, weights, size)
     shared, pull_back, discrete = jax.vjp(before, weights, has_aux=True)
 
     def add(total: Any, numbers: Int[Array, "b"]) -> tuple[Any, None]:
-        part = jax.value_and_grad(after, has_aux=True)(shared, discrete, numbers)
+        part = with_gradient(after)(shared, discrete, numbers)
         return jax.tree.map(jnp.add, total, part), None
 
     # A long sum in bfloat16 would lose its later terms.

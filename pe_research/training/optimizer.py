@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Float
 
 from pe_research.models import Weights
 from pe_research.training.recipe import Recipe
@@ -33,6 +34,21 @@ def decayed(recipe: Recipe, weights: Weights) -> Weights:
     )
 
 
+def _clipping(most: Float[Array, ""]) -> optax.GradientTransformation:
+    """`clip_by_global_norm`, with no limit at 0, and with one factor that XLA can fuse.
+
+    A gradient that is not finite becomes zeros. That keeps the moments finite, and unlike a return
+    to the old moments it needs no copy of them.
+    """
+
+    def clip(grads: Weights, _: Weights) -> Weights:
+        norm = optax.tree.norm(grads)
+        factor = jnp.where((most > 0) & (norm > most), most / norm, 1)
+        return jax.tree.map(lambda g: jnp.where(jnp.isfinite(norm), g * factor, 0), grads)
+
+    return optax.stateless(clip)
+
+
 def optimizer(recipe: Recipe, member: Member) -> optax.GradientTransformation:
     train, share = recipe.train, schedule(recipe.train)
 
@@ -41,7 +57,6 @@ def optimizer(recipe: Recipe, member: Member) -> optax.GradientTransformation:
 
     decay = optax.add_decayed_weights(member.weight_decay, lambda weights: decayed(recipe, weights))
     stages = train.rule.stages((train.beta1, train.beta2), decay)
-    norm = jnp.where(member.clip_norm > 0, member.clip_norm, jnp.inf)
     # The nesting names the arrays of a checkpoint.
     descent = optax.chain(*stages, optax.scale_by_learning_rate(learning_rate))
-    return optax.chain(optax.clip_by_global_norm(norm), descent)
+    return optax.chain(_clipping(member.clip_norm), descent)

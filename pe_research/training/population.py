@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int
 
 from pe_research.core import Example
 from pe_research.models.precision import products
-from pe_research.training.data import is_mixed, lengths_between, per_example
-from pe_research.training.devices import DeviceBudget, Placement, Program, fit, gather, over_members
+from pe_research.training.data import lengths_between
+from pe_research.training.devices import DeviceBudget, Placement, Program, fit, gather
 from pe_research.training.feeds import CHUNK_STEPS
 from pe_research.training.recipe import InputSize, Recipe
 from pe_research.training.settings import Member
@@ -40,10 +40,8 @@ def train_members(
 ) -> tuple[State, Float[Array, "P 2"]]:
     """Makes step `at[0]`, on batch `at[1]` of a chunk. Gives each member's `Metrics`."""
     batches = jax.tree.map(lambda a: a[at[1]], chunk)
-    step = functools.partial(train_step, recipe, bucket, options)
-    axes = 0, 0, per_example(mixed=is_mixed(chunk)), None
     with products(recipe.model_settings, recipe.train.matmul_precision):
-        state, metrics = over_members(step, axes)(state, members, batches, at[0])
+        state, metrics = train_step(recipe, bucket, options, state, members, batches, at[0])
     return state, jnp.stack(metrics, axis=-1)
 
 
@@ -125,7 +123,7 @@ class Population:
 
     def _compile(self, bucket: InputSize) -> Program:
         def compile_for(placement: Placement) -> jax.stages.Compiled:
-            return self.traced(placement, bucket).lower().compile()
+            return placement.compile(self.traced(placement, bucket))
 
         if bucket != self.buckets[-1]:
             return Program(compile_for(self.placement), self.placement, self.budget)

@@ -15,6 +15,7 @@ from pe_research.core.extension import Teaching
 from pe_research.models import Model, Weights
 from pe_research.models.answering import answer_of
 from pe_research.training.data import chosen, example_keys, is_mixed, per_example, trimmed
+from pe_research.training.devices import over_leading_axis
 from pe_research.training.frozen import unless_frozen
 from pe_research.training.microbatches import summed_value_and_grad
 from pe_research.training.optimizer import optimizer
@@ -96,7 +97,8 @@ def _share_of_loss(
 
     keys = example_keys(derive(key, "example"), numbers)
     axes = per_example(mixed=is_mixed(batch))
-    loss, right, scored = jax.vmap(one, (axes, 0))(chosen(batch, numbers), keys)
+    part = options.spread(chosen(batch, numbers))
+    loss, right, scored = over_leading_axis(one, (axes, 0))(part, keys)
     if recipe.train.loss_per == "token":  # The mean count is the whole batch's, not a part's.
         counts = jax.vmap(lambda each: _to_predict(recipe, each).is_trained.sum(), (axes,))(batch)
         loss *= counts[numbers] / counts.mean()
@@ -130,8 +132,29 @@ def gradient(
     share = functools.partial(_share_of_loss, recipe, bucket, options, batch, key, step)
     count = len(batch.tokens)
     size = options.micro_batch(recipe, bucket, count)
-    (value, (right, scored)), grads = summed_value_and_grad(share, weights, count, size)
+    sums, grads = summed_value_and_grad(share, weights, count, size, on_cpu=options.cores > 0)
+    value, (right, scored) = sums
     return Metrics(value, right / scored), grads
+
+
+def updated(
+    recipe: Recipe,
+    state: State,
+    member: Member,
+    loss: Float[Array, ""],
+    grads: Weights,
+    step: Int[Array, ""],
+) -> State:
+    """A member whose loss or weights stop being finite keeps its last good weights for good."""
+    updates, moments = optimizer(recipe, member).update(grads, state.optimizer, state.weights)
+    weights = dict(optax.apply_updates(state.weights, updates))
+    weights["encoding"] = {n: recipe.encoding.constrain(p) for n, p in weights["encoding"].items()}
+    weights = unless_frozen(recipe, weights, state.weights)  # Or decay would move them.
+
+    healthy = state.diverged_at == 0
+    finite = jnp.isfinite(loss + optax.tree.norm(grads) + optax.tree.norm(weights))
+    weights = optax.tree.where(healthy & finite, weights, state.weights)
+    return State(weights, moments, jnp.where(healthy & ~finite, step + 1, state.diverged_at))
 
 
 def train_step(
@@ -139,20 +162,18 @@ def train_step(
     bucket: InputSize,
     options: StepOptions,
     state: State,
-    member: Member,
-    batch: Example,
+    members: Member,
+    batches: Example,
     step: Int[Array, ""],
 ) -> tuple[State, Metrics]:
-    """A member whose loss or weights stop being finite keeps its last good state for good."""
-    key = make_key(member.seed, "model", step)
-    metrics, grads = gradient(recipe, bucket, options, state.weights, batch, key, step)
-    updates, moments = optimizer(recipe, member).update(grads, state.optimizer, state.weights)
-    weights = dict(optax.apply_updates(state.weights, updates))
-    weights["encoding"] = {n: recipe.encoding.constrain(p) for n, p in weights["encoding"].items()}
-    weights = unless_frozen(recipe, weights, state.weights)  # Or decay would move them.
+    """All but `step` have a leading axis of members."""
 
-    healthy = state.diverged_at == 0
-    finite = jnp.isfinite(metrics.loss + optax.tree.norm(grads) + optax.tree.norm(weights))
-    weights, moments = optax.tree.where(healthy & finite, (weights, moments), state[:2])
-    diverged_at = jnp.where(healthy & ~finite, step + 1, state.diverged_at)
-    return State(weights, moments, diverged_at), metrics
+    def of_member(weights: Weights, seed: Array, batch: Example) -> tuple[Metrics, Weights]:
+        key = make_key(seed, "model", step)
+        return gradient(recipe, bucket, options, weights, batch, key, step)
+
+    axes = 0, 0, per_example(mixed=is_mixed(batches))
+    metrics, grads = over_leading_axis(of_member, axes)(state.weights, members.seed, batches)
+    # Even for one member: XLA copies an array that is reshaped on its way to an update in place.
+    update = jax.vmap(functools.partial(updated, recipe), (0, 0, 0, 0, None))
+    return update(state, members, metrics.loss, grads, step), metrics

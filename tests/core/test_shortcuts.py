@@ -3,48 +3,25 @@
 import dataclasses
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from attending import attention_and_gradients
 from tiny import recipe_of
 
-from pe_research.core import Context, Dims, attend, cudnn, make_key
-from pe_research.encodings import parse_encoding
+from pe_research.core import make_key
 from pe_research.encodings.contextual.common import sum_from
+from pe_research.models.parts import Norm
 from pe_research.training import microbatches, population
+from pe_research.training.devices import DeviceBudget, Placement
 from pe_research.training.modalities.sequences import SequenceSampler
+from pe_research.training.products import with_fast_products
 from pe_research.training.step import batch_loss, gradient
 from pe_research.training.step_options import StepOptions
 
-DIMS = Dims(width=16, heads=2, causal=True)
 close = functools.partial(np.testing.assert_allclose, atol=1e-5)
-
-
-def attention_and_gradients(spec, dtype="float32", **options):
-    """For 2 members by 3 examples of 7 tokens, which share their member's parameters."""
-    encoding, random = parse_encoding(spec), np.random.default_rng(0)
-    shapes = jax.eval_shape(lambda: encoding.params_at(encoding.init_all(make_key(0), DIMS), 0))
-    params = jax.tree.map(lambda a: random.normal(size=(2, *a.shape)).astype(a.dtype), shapes)
-    *qkv, d_out = jnp.asarray(random.normal(size=(4, 2, 3, 7, 2, 8)), dtype)
-
-    def one(params, q, k, v):
-        ctx = encoding.locate(params, Context.at(jnp.arange(7), DIMS, key=make_key(0)), 0)
-        return attend(encoding, params, q, k, v, ctx, **options).out
-
-    @jax.jit
-    @jax.vmap
-    def both(params, qkv, d_out):
-        out, pull_back = jax.vjp(jax.vmap(one, (None, 0, 0, 0)), params, *qkv)
-        return jax.tree.map(lambda a: a.astype(jnp.float32), (out, pull_back(d_out)))
-
-    return both(params, qkv, d_out)
-
-
-@pytest.mark.parametrize(("spec", "block"), [("rope", None), ("t5+transformer_xl", 3)])
-def test_fused_attention_has_the_same_values_and_gradients(spec, block):
-    fused = attention_and_gradients(spec, fused=True, query_block=block)
-    jax.tree.map(close, fused, attention_and_gradients(spec))
 
 
 @pytest.mark.parametrize(
@@ -65,69 +42,16 @@ def test_sums_over_keys_cross_the_ends_of_runs():
     close(jax.jit(sum_from)(terms), terms[..., ::-1].cumsum(-1, np.float64)[..., ::-1])
 
 
-class StandIn:
-    """Has cuDNN's limits, on top of JAX's plain attention."""
-
-    def __init__(self, monkeypatch, fault=lambda q, k, v, bias: (q, k, v, bias)):
-        self.batches, self.fault = set(), fault
-        monkeypatch.setattr(cudnn, "_on_one_gpu", lambda: True)
-        monkeypatch.setattr(cudnn, "_kernel", self.kernel)
-        monkeypatch.setattr(
-            cudnn, "_passes_trial", functools.cache(cudnn._passes_trial.__wrapped__)
-        )
-
-    def kernel(self, q, k, v, bias):
-        assert q.dtype == jnp.bfloat16 and q.shape[1] % 2 == k.shape[1] % 2 == 0
-        assert bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1])
-        self.batches.add(len(q))
-        inputs = (a.astype(jnp.float32) for a in self.fault(q, k, v, bias))
-        return jax.nn.dot_product_attention(*inputs, scale=1.0).astype(q.dtype)
-
-
-def test_cudnn_gets_members_and_examples_as_one_batch(monkeypatch):
-    plain = attention_and_gradients("t5", "bfloat16")
-    kernel = StandIn(monkeypatch)
-    fused = attention_and_gradients("t5", "bfloat16", fused=True)
-    assert 2 * 3 in kernel.batches
-    for actual, expected in zip(*map(jax.tree.leaves, (fused, plain)), strict=True):
-        assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected)
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        lambda q, k, v, bias: (q, k, v, jax.lax.stop_gradient(bias)),
-        lambda q, k, v, bias: (q, k, v, jax.lax.reduce_precision(bias, 8, 7)),
-        lambda *_: 1 / 0,
-    ],
-    ids=["drops a gradient", "rounds the bias", "refuses"],
-)
-def test_a_cudnn_that_fails_its_trial_is_not_used(monkeypatch, fault):
-    StandIn(monkeypatch, fault)
-    assert not cudnn.suits(*jnp.zeros((3, 7, 2, 8), jnp.bfloat16), jnp.zeros((2, 7, 7)))
-
-
-def test_logits_that_would_show_through_the_mask_of_cudnn_give_nan(monkeypatch):
-    StandIn(monkeypatch)
-    q, rest = jnp.ones((2, 1, 8), jnp.bfloat16), (jnp.zeros((1, 1, 1)), jnp.tri(2, dtype=bool))
-    attention = jax.jit(cudnn.cudnn_attention)
-    assert cudnn.suits(q, q, q, rest[0]) and (attention(q, q, q, *rest) == 1).all()
-    assert np.isnan(attention(q, 1e12 * q, q, *rest)).all()
-
-
-@pytest.mark.parametrize(
-    ("spec", "dtype"), [("rope", "float32"), ("shaw", "bfloat16"), ("xpos", "bfloat16")]
-)
-def test_cudnn_is_not_tried_unless_the_dtype_and_the_encoding_allow(monkeypatch, spec, dtype):
-    kernel = StandIn(monkeypatch)
-    jax.eval_shape(lambda: attention_and_gradients(spec, dtype, fused=True))
-    assert not kernel.batches
-
-
 @dataclasses.dataclass(frozen=True)
 class InPairs(StepOptions):
     def micro_batch(self, *_):
         return 2
+
+
+@dataclasses.dataclass(frozen=True)
+class OneByOne(StepOptions):
+    def micro_batch(self, *_):
+        return 1
 
 
 @pytest.mark.parametrize(
@@ -135,6 +59,8 @@ class InPairs(StepOptions):
     [
         ("randomized(per_layer=True, distances=True)+transformer_xl(dropout=0.1)", InPairs()),
         ("randomized(per_example=True)+rope", StepOptions(remat=True)),
+        ("learned", StepOptions(cores=1)),
+        ("t5", OneByOne(cores=1)),
         pytest.param("seqpe", InPairs(), marks=pytest.mark.slow),  # It adds a loss of its own.
     ],
 )
@@ -157,6 +83,71 @@ def test_tactics_change_no_gradient(spec, options, monkeypatch):
 
     for actual, expected in zip(*map(jax.tree.leaves, both(weights)), strict=True):
         close(actual, expected)
+
+
+def test_a_cpu_gets_no_product_with_a_transposed_left_operand():
+    def loss(weights, x):
+        return jnp.sin(jnp.tanh(x @ weights[0]) @ weights[1]).sum()
+
+    def summed_axes(function):
+        steps = jax.make_jaxpr(function)(*given).eqns
+        return {
+            s.params["dimension_numbers"][0][0] for s in steps if "dimension_numbers" in s.params
+        }
+
+    random = np.random.default_rng(0)
+    *weights, x = (random.normal(size=s).astype("f") for s in [(3, 6), (6, 3), (2, 5, 3)])
+    given, plain = (weights, x), jax.grad(loss)
+    assert (0, 1) in summed_axes(plain) and summed_axes(with_fast_products(plain)) == {(1,), (2,)}
+    jax.tree.map(close, jax.jit(with_fast_products(plain))(*given), plain(*given))
+
+
+def test_a_lone_cpu_keeps_the_barriers_that_stop_fusion():
+    function = jax.jit(lambda x: jax.lax.optimization_barrier(2 * x).T + 1)
+    placement = Placement.of(1, 1, DeviceBudget(1e9, cores=1))
+    assert "opt-barrier(" in placement.compile(function.trace(jnp.ones((8, 16)))).as_text()
+
+
+@pytest.mark.parametrize(
+    ("spec", "settings"),
+    [
+        ("alibi+rope", {"model__block": "gpt2"}),
+        ("shaw", {"model__block": "llama(delta_layers=[0])"}),
+    ],
+)
+def test_a_decoder_trains_the_same_without_its_last_token(spec, settings, monkeypatch):
+    recipe, key = (
+        recipe_of(encoding=spec, model__kind="decoder", model__layers=2, **settings),
+        make_key(0),
+    )
+    weights = jax.jit(recipe.model.init)(key)
+
+    def traced(even):
+        monkeypatch.setattr("pe_research.models.answering._EVEN_ROWS", even)
+
+        def found(weights):
+            batch = SequenceSampler.of(recipe, 6, 2).batch(key, jnp.int32(6))
+            return gradient(recipe, 6, StepOptions(), weights, batch, key, jnp.int32(0))
+
+        return jax.jit(found).trace(weights)
+
+    short, whole = traced(1), traced(1000)
+    stream = f"f32[2,{recipe.tokens(6) - 1},{recipe.model_settings.width}]"
+    assert stream in str(short.jaxpr) and stream not in str(whole.jaxpr)
+    jax.tree.map(close, *(each.lower().compile()(weights) for each in (short, whole)))
+
+
+@pytest.mark.parametrize("centered", [True, False])
+def test_the_norm_is_that_of_flax(centered):
+    x, d_out, (scale, bias, _) = np.random.default_rng(0).normal(3, size=(3, 3, 8)).astype("f")
+    params = {"params": {"scale": scale} | ({"bias": bias} if centered else {})}
+
+    def found(layer):
+        out, pull_back = jax.vjp(layer.apply, params, x)
+        return out, pull_back(d_out)
+
+    theirs = nn.LayerNorm(0.1, use_fast_variance=False) if centered else nn.RMSNorm(0.1)
+    jax.tree.map(close, found(Norm(0.1, "float32", centered, centered)), found(theirs))
 
 
 def test_what_the_examples_share_is_computed_outside_the_loop():
@@ -193,8 +184,8 @@ def test_a_micro_batch_divides_the_batch_and_grows_with_the_cores(cores, batch, 
 def test_the_host_keeps_steps_queued_unless_they_are_slow(monkeypatch, seconds, ahead):
     done = []
     monkeypatch.setattr(population.time, "monotonic", lambda: seconds * len(done))
-    queue = population._Queue(lambda: done.append(1))
+    queue = population._Queue(done.append)
     for step in range(300):
-        queue.add([np.full((1, 2), step)])
+        queue.add(population.time.monotonic(), 1, [np.full((1, 2), step)])
     assert 300 - len(done) in ahead
-    assert queue.drain()[:, 0, 0, 0].tolist() == list(range(300))
+    assert queue.drain()[0, 0, :, 0].tolist() == list(range(300))

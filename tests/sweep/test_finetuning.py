@@ -31,7 +31,7 @@ from pe_research.training.modalities import make_recipe
 from pe_research.training.modalities.sequences import SequenceSampler
 from pe_research.training.population import Population
 from pe_research.training.settings import TrainSettings
-from pe_research.training.step import initial_state, train_step
+from pe_research.training.step import gradient, initial_state, updated
 from pe_research.training.step_options import StepOptions
 from pe_research.workdir.checkpoints import by_name
 from pe_research.workdir.members import inherited
@@ -298,7 +298,9 @@ def test_frozen_weights_escape_constraints_and_the_clipped_norm():
             name: 0 * array + 1e-9 for name, array in state.weights["encoding"]["layer0"].items()
         }
         batch = SequenceSampler.of(recipe, 6, 2).batch(make_key(0), jax.numpy.asarray(6))
-        return state, train_step(recipe, 6, StepOptions(), state, member, batch, 0)[0]
+        given = state.weights, batch, make_key(0), 0
+        metrics, grads = gradient(recipe, 6, StepOptions(), *given)
+        return state, updated(recipe, state, member, metrics.loss, grads, 0)
 
     before, after = before_and_after()
     jax.tree.map(np.testing.assert_array_equal, *(s.weights["encoding"] for s in (before, after)))

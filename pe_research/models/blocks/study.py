@@ -13,7 +13,6 @@ class Study(Block):
     name = "study"
     paper = "Ruoss et al. 2023, arXiv 2305.16843"
     drops_plain_tokens = False
-    one_pass_variance = True
 
     norm_at: NormAt = "post"
     mlp_bias: bool = True
