@@ -100,7 +100,7 @@ def main() -> None:
     if unknown := set(names) - set(known_encodings()):
         parser.error(f"Unknown: {', '.join(sorted(unknown))}. See `pe-research list encodings`.")
     os.environ["JAX_PLATFORMS"] = "cpu"
-    about = machine.alone(machine.describe)
+    about = machine.alone("ours.describe")
     record = json.loads(RECORD.read_text()) if chosen else {"machine": about, "encodings": {}}
     if record["machine"] != about:
         parser.error("The other rows are from another machine. Give no names, to measure all.")

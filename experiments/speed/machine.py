@@ -1,19 +1,17 @@
-"""The machine under test, and processes on its cores."""
+"""Processes on the cores of the machine under test."""
 
 import contextlib
-import functools
+import importlib
 import multiprocessing
 import os
-import platform
-import timeit
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+import resource
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from typing import Any
 
-import numpy as np
-
 CAN_PIN = hasattr(os, "sched_setaffinity")
+Samples = Iterator[dict[str, Any]]
 
 
 def start(core: int | None = None) -> ProcessPoolExecutor:
@@ -33,41 +31,36 @@ def workers(about: dict[str, Any]) -> list[ProcessPoolExecutor]:
     return [start(core) for core in cores[: about["workers"]]]
 
 
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+def first_core(about: dict[str, Any]) -> int | None:
+    return min(os.sched_getaffinity(0)) if CAN_PIN and about["backend"] == "cpu" else None
+
+
+def submit(process: Executor, name: str, *arguments: Any) -> Future[Any]:
+    """`name` is module.function. Only that process imports it, and pays for its imports."""
+    return process.submit(_run, name, *arguments)
+
+
+def _run(name: str, *arguments: Any) -> Any:
+    module, function = name.split(".")
+    return getattr(importlib.import_module(module), function)(*arguments)
+
+
+def call(process: Executor, name: str, *arguments: Any) -> Any:
+    return submit(process, name, *arguments).result()
+
+
+def together(processes: list[Executor], name: str, *arguments: Any) -> float:
+    futures = [submit(process, name, *arguments) for process in processes]
+    return sum(future.result() for future in futures)
+
+
+def alone(name: str, *arguments: Any) -> Any:
     """Calls it in a process that then ends, and so gives back any accelerator."""
     with start() as process:
-        return process.submit(function, *arguments).result()
+        return call(process, name, *arguments)
 
 
-def describe() -> dict[str, Any]:
-    import jax
-
-    from pe_research.workers.handles import device_names, worker_limit
-
-    processor = platform.processor()
-    with contextlib.suppress(OSError, IndexError):
-        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0]
-    return {
-        "processor": processor.strip("\t :"),
-        "cores": os.cpu_count(),
-        "workers": worker_limit(None),
-        "backend": jax.default_backend(),
-        "devices": device_names(),
-        "jax": jax.__version__,
-    }
-
-
-def peak() -> float:
-    """FLOP/s of a float32 matrix product: the best of three sizes, by XLA and by NumPy's BLAS."""
-    import jax
-
-    def by_xla(a: Any) -> Any:
-        return jax.block_until_ready(a @ a)
-
-    on_cpu, rates = jax.default_backend() == "cpu", []
-    for size in (256, 512, 1024) if on_cpu else (2048, 4096, 8192):
-        a = np.ones((size, size), np.float32)
-        products = [functools.partial(by_xla, jax.device_put(a))]
-        for product in products + [functools.partial(np.matmul, a, a)] * on_cpu:
-            rates.append(2 * size**3 / np.median(timeit.repeat(product, number=1, repeat=9)))
-    return float(max(rates)) * (1 if on_cpu else jax.local_device_count())
+def peak_memory() -> float:
+    """The most bytes that this process has had resident."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,28 +1,65 @@
 """Our side: the trainer that sweeps use, and whole sweeps."""
 
-import collections
+import contextlib
 import functools
 import math
 import os
+import platform
 import signal
 import time
-from collections.abc import Callable
+import timeit
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
+import machine
 import numpy as np
+from language import Shape
 from workloads import LENGTHS, Workload, members, useful_flops
 
+from pe_research.core import make_key
 from pe_research.sweep import run_sweep
+from pe_research.sweep.expansion import expand
 from pe_research.training.buckets import training_buckets
 from pe_research.training.data import lengths_between
-from pe_research.training.devices import Program, accelerators
+from pe_research.training.devices import accelerators
+from pe_research.training.evaluation import Evaluator
 from pe_research.training.population import Population
-from pe_research.workers.job import Job
+from pe_research.workers.handles import device_names, require_platform, worker_limit
 from pe_research.workers.progress import Progress
 from pe_research.workers.worker import local_budget
+
+require_platform()  # As a worker does, before JAX starts.
+
+
+def describe() -> dict[str, Any]:
+    processor = platform.processor()
+    with contextlib.suppress(OSError, IndexError):
+        processor = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0]
+    return {
+        "processor": processor.strip("\t :"),
+        "cores": os.cpu_count(),
+        "workers": worker_limit(None),
+        "backend": jax.default_backend(),
+        "devices": device_names(),
+        "jax": jax.__version__,
+    }
+
+
+def peak() -> float:
+    """FLOP/s of a float32 matrix product: the best of three sizes, by XLA and by NumPy's BLAS."""
+
+    def by_xla(a: Any) -> Any:
+        return jax.block_until_ready(a @ a)
+
+    on_cpu, rates = jax.default_backend() == "cpu", []
+    for size in (256, 512, 1024) if on_cpu else (2048, 4096, 8192):
+        a = np.ones((size, size), np.float32)
+        products = [functools.partial(by_xla, jax.device_put(a))]
+        for product in products + [functools.partial(np.matmul, a, a)] * on_cpu:
+            rates.append(2 * size**3 / np.median(timeit.repeat(product, number=1, repeat=9)))
+    return float(max(rates)) * (1 if on_cpu else jax.local_device_count())
 
 
 @functools.cache
@@ -46,8 +83,36 @@ def rate(workload: Workload, count: int, workers: int) -> float:
     return count * len(steps) / (time.perf_counter() - began)
 
 
-def sweep(config: dict[str, Any], workdir: Path) -> None:
-    assert set(run_sweep(config, workdir).runs.status) == {"done"}
+@functools.cache
+def _language_model(shape: Shape, text: Path, count: int) -> tuple[Population, Any]:
+    recipe = expand(shape.config(text)).runs[0].recipe()
+    population = Population(recipe, members(count, decay=0.1), (shape.context,), local_budget())
+    return population, population.initial_state()
+
+
+def text_rate(shape: Shape, text: Path, count: int) -> tuple[float, float]:
+    """Model-steps a second, and the kernel's share of the processor time."""
+    population, state = _language_model(shape, text, count)
+    began, used = time.perf_counter(), np.array(os.times()[:2])
+    population.train(state, 0, shape.steps)
+    seconds, (own, kernel) = time.perf_counter() - began, os.times()[:2] - used
+    return count * shape.steps / seconds, kernel / (own + kernel)
+
+
+@functools.cache
+def _scorer(shape: Shape, text: Path) -> tuple[Evaluator, Any]:
+    sweep = expand(shape.config(text))
+    recipe = sweep.runs[0].recipe()
+    weights = jax.jit(jax.vmap(recipe.model.init))(make_key(0)[None])
+    return Evaluator(recipe, sweep.evaluation, local_budget()), jax.device_get(weights)
+
+
+def scoring(shape: Shape, text: Path) -> tuple[float, float]:
+    """The seconds to score one window, and the most memory that this process has had."""
+    evaluator, weights = _scorer(shape, text)
+    began = time.perf_counter()
+    evaluator.score(weights, [shape.context])
+    return time.perf_counter() - began, machine.peak_memory()
 
 
 def first_step(config: dict[str, Any], workdir: Path) -> float:
@@ -66,31 +131,3 @@ def first_step(config: dict[str, Any], workdir: Path) -> float:
     except KeyboardInterrupt:
         pass
     return seen
-
-
-def overhead(config: dict[str, Any], workdir: Path) -> float:
-    """The share of a unit's training, compiling aside, that is spent outside the step's program."""
-    assert jax.default_backend() == "cpu", "Elsewhere a step is not waited for."
-    spent: dict[str, float] = collections.defaultdict(float)
-
-    def timing(owner: type, name: str) -> Any:
-        method: Callable[..., Any] = getattr(owner, name)
-
-        def timed(*arguments: Any) -> Any:
-            jax.block_until_ready(arguments[1:])  # Or a step's time would hide its data's.
-            began = time.perf_counter()
-            result = method(*arguments)
-            spent[name] += time.perf_counter() - began
-            return result
-
-        return mock.patch.object(owner, name, timed)
-
-    with (
-        mock.patch("pe_research.workers.job.Scorer"),
-        timing(Job, "_train"),
-        timing(Population, "program"),
-        timing(Population, "initial_state"),
-        timing(Program, "map"),
-    ):
-        run_sweep(config, workdir, workers=1)
-    return 1 - spent["map"] / (spent["_train"] - spent["program"] - spent["initial_state"])

@@ -1,6 +1,5 @@
 """The study's released code, imported from a checkout and set up by its own example script."""
 
-import dataclasses
 import functools
 import importlib
 import sys
@@ -79,10 +78,3 @@ def rate(checkout: Path, workload: Workload) -> float:
     jax.block_until_ready(weights)
     # It uses one accelerator, so it is credited with a copy on each.
     return jax.local_device_count() * len(lengths) / (time.perf_counter() - began)
-
-
-def train_and_test(checkout: Path, workload: Workload, steps: int) -> None:
-    """One seed, by its own loop, which then tests 512 examples at each length from 1 to 100."""
-    # Its loop makes one step more than it is asked for.
-    settings = dataclasses.replace(_settings(checkout, workload), training_steps=steps - 1)
-    load(checkout, "training").TrainingWorker(settings).run()

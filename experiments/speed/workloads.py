@@ -35,9 +35,9 @@ WORKLOADS = [
 ]
 
 
-def members(count: int) -> Member:
-    rate, decay, clip = (np.full(count, value, np.float32) for value in (1e-3, 0.0, 1.0))
-    return Member(np.arange(count, dtype=np.int32), rate, decay, clip)
+def members(count: int, decay: float = 0.0) -> Member:
+    values = (np.full(count, value, np.float32) for value in (1e-3, decay, 1.0))
+    return Member(np.arange(count, dtype=np.int32), *values)
 
 
 def useful_flops(recipe: Recipe, length: int) -> float:

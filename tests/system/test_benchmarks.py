@@ -13,10 +13,8 @@ from tiny import TINY, recipe_of
 
 from pe_research.core import make_key
 from pe_research.sweep import report
-from pe_research.training.devices import Program
 from pe_research.training.modalities.sequences import SequenceSampler
 from pe_research.training.step import batch_loss
-from pe_research.workdir.checkpoints import Checkpoints
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "experiments/speed"
@@ -43,7 +41,15 @@ def test_the_ratio_is_a_median_over_rounds_of_geometric_means(script):
     samples = [common | {"task": t, "ours": rate} for each in rounds for t, rate in each.items()]
     about = dict.fromkeys(["processor", "cores", "devices", "jax"])
     text = script("tables").markdown({"machine": about, "rates": samples})
-    assert "| Geometric mean |  |  | 4.00 (3.00-10.00) | 50% (50%-50%) |" in text
+    assert "| 250 ms | 1000 ms | 4.00 (3.00-10.00) |" in text and "| 50% (50%-50%) |" in text
+
+
+def test_the_ratio_is_to_the_faster_mode_of_nanogpt(script):
+    shape = {"context": 64, "batch": 12, "dropout": 0.0, "kernel": 0.0, "ours": 10}
+    rounds = [shape | {"eager": eager, "compiled": 5} for eager in (4, 4, 10)]
+    about = dict.fromkeys(["processor", "cores", "devices", "jax"])
+    text = script("tables").markdown({"machine": about, "steps": rounds})
+    assert "| 100 ms | 250 ms eager, 200 ms compiled | 2.00 (2.00-2.00) |" in text
 
 
 def test_the_useful_operations_are_most_of_those_that_the_compiler_counts(script):
@@ -64,25 +70,6 @@ def test_our_rate_is_the_model_steps_made_over_the_time_taken(script, trained, m
     rate = ours.rate(workload, 2, 1)
     ((seeds, start, stop),) = trained
     assert rate == len(seeds) * (stop - start) / 4 == 5
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("no_figures")
-def test_the_overhead_is_the_share_of_training_outside_its_steps(script, tmp_path, monkeypatch):
-    """On a clock that moves only by 3 for each step, and by 5 for each of the three saves."""
-    ours, now = script("ours"), [0]
-
-    def taking(seconds, method):
-        def slow(*arguments):
-            now[0] += seconds
-            return method(*arguments)
-
-        return slow
-
-    monkeypatch.setattr(ours, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(Program, "map", taking(3, Program.map))
-    monkeypatch.setattr(Checkpoints, "save", taking(5, Checkpoints.save))
-    assert ours.overhead(TINY, tmp_path) == pytest.approx(15 / (20 * 3 + 15))
 
 
 @pytest.mark.slow

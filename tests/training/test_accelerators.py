@@ -19,7 +19,7 @@ from pe_research.runs.plugins import use_plugins
 from pe_research.sweep import plan
 from pe_research.sweep.expansion import expand
 from pe_research.tasks import parse_task
-from pe_research.training.devices import DeviceBudget, Placement, over_members
+from pe_research.training.devices import DeviceBudget, Placement, over_leading_axis
 from pe_research.training.evaluation import score_batch
 from pe_research.training.population import Population
 from pe_research.training.step_options import StepOptions
@@ -122,7 +122,7 @@ def test_scoring_with_a_remedy_lowers_for_tpu_and_cuda(name):
     )
     batch = recipe.scoring_feed(length, "resize", examples, placement).shapes
     arguments = placement.abstract(state.weights), batch, np.zeros(4, np.int32)
-    assert_lowers(jax.jit(over_members(score, (0, None, None))).trace(*arguments))
+    assert_lowers(jax.jit(over_leading_axis(score, (0, None, None))).trace(*arguments))
 
 
 @pytest.mark.slow
