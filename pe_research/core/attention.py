@@ -65,7 +65,8 @@ def attend(
 ) -> Attended:
     """Attention for the queries of `ctx`. `query_block` rows at a time keeps memory linear.
 
-    `fused` uses a faster kernel where the encoding allows. It has no forward-mode derivative.
+    `fused` uses a faster kernel where the encoding allows. It has a first derivative, in reverse
+    mode, and no other.
     `check` refuses the shapes and options that a sweep would refuse. Padding may be anywhere.
     """
     encoding = encoding.at_layer(ctx.layer)

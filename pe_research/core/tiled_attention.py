@@ -140,8 +140,11 @@ class _Tiling:
         return jnp.arange(len(shows)), jnp.argmax(shows, 1), ends.max(1)
 
     def corner(self, a: Array, i: Array, j: Array) -> list[Any]:
-        """JAX moves a slice back into its array: the last tile, and any on an axis of size 1."""
-        return [0] * (a.ndim - 2) + [i * self.rows.size, j * self.columns.size]
+        """The last tile steps back, and an axis of size 1 serves every tile."""
+        axes = zip((i, j), (self.rows.size, self.columns.size), a.shape[-2:], strict=True)
+        return [0] * (a.ndim - 2) + [
+            jnp.minimum(n * size, max(0, end - size)) for n, size, end in axes
+        ]
 
     def tile(self, a: Array, i: Array, j: Array) -> Array:
         sizes = min(a.shape[-2], self.rows.size), min(a.shape[-1], self.columns.size)

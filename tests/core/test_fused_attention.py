@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attending import attention_and_gradients
+from jax.experimental import checkify
 
 from pe_research.core import softmax_attention, tiled_attention
 from pe_research.core.tiled_attention import Pairs
@@ -82,3 +83,10 @@ def test_no_float_has_a_row_and_a_column_for_each_of_many_tokens(platform):
     text = jax.jit(jax.grad(loss, (0, 1, 2))).trace(x, x, x).lower(lowering_platforms=(platform,))
     side = 128 if platform == "cpu" else 1024
     assert f"2x{side}x{side}xf32" in text.as_text() and "4096x4096xf32" not in text.as_text()
+
+
+def test_no_tile_is_out_of_range(small_tiles):
+    """`check` would blame the encoding."""
+    ones, pairs = jnp.ones((19, 2, 4)), Pairs(jnp.tri(19, dtype=bool), jnp.zeros((2, 1, 19)))
+    checked = checkify.checkify(tiled_attention.tiled_attention, checkify.index_checks)
+    assert jax.jit(checked)(ones, ones, ones, pairs)[0].get() is None

@@ -112,6 +112,8 @@ def test_a_lone_cpu_keeps_the_barriers_that_stop_fusion():
     ("spec", "settings"),
     [
         ("alibi+rope", {"model__block": "gpt2"}),
+        pytest.param("tape", {}, marks=pytest.mark.slow),  # It reads the keys' states.
+        pytest.param("peg", {}, marks=pytest.mark.slow),  # It reads the whole stream.
         ("shaw", {"model__block": "llama(delta_layers=[0])"}),
     ],
 )
