@@ -91,7 +91,7 @@ def main(argv: Sequence[str]) -> int:
     assignment = shipment.assign(shape.hosts)
     with tempfile.TemporaryDirectory() as folder, noting_signals():
         try:
-            status = launch.run(Path(folder))
+            status = launch.run(Path(folder)) if assignment.busy else 0
         except Deleted as error:
             say(str(error))
             status = 0  # The workers may have finished, and the workdir will tell.

@@ -211,7 +211,8 @@ class QueuedResource:
             self._reminded = time.monotonic()
             say(
                 f"{problem}\n{self.name} may be costing money, so the launcher keeps trying. If "
-                "your login has expired, run `gcloud auth login` in another terminal."
+                "your login has expired, run `gcloud auth login --update-adc` in another "
+                "terminal."
             )
 
     def _by_hand(self) -> str:

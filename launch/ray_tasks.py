@@ -86,7 +86,7 @@ def main(argv: Sequence[str]) -> int:
     ray = _connect(options.address)
     try:
         assignment = shipment.assign(None)
-        status = _run_tasks(ray, task, worker, shipment.archive(), len(assignment.shares))
+        status = _run_tasks(ray, task, worker, shipment.archive(), assignment.busy)
     finally:
         ray.shutdown()  # Ray then ends the tasks that are left.
     return status if status == 2 else max(status, shipment.conclude(assignment))
@@ -144,12 +144,12 @@ def _connect(address: str) -> ModuleType:
 
 
 def _run_tasks(
-    ray: ModuleType, task: dict[str, Any], worker: Worker, archive: bytes, count: int
+    ray: ModuleType, task: dict[str, Any], worker: Worker, archive: bytes, ranks: list[int]
 ) -> int:
     # A process for each unit, since JAX keeps its devices until it exits.
     remote = ray.remote(**task, max_calls=1, retry_exceptions=[InterruptedError])(Worker.run)
     shared = ray.put(archive)
-    pending, worst = [remote.remote(worker, shared, rank) for rank in range(count)], 0
+    pending, worst = [remote.remote(worker, shared, rank) for rank in ranks], 0
     while pending and worst != 2:  # A mistake would be the same in every task.
         (finished,), pending = ray.wait(pending)
         try:
@@ -157,7 +157,7 @@ def _run_tasks(
         except ray.exceptions.RayError as error:
             shipping.say(f"A task was given up: {error}")
             worst = max(worst, 1)
-        shipping.say(f"Tasks ended: {count - len(pending):,} of {count:,}.")
+        shipping.say(f"Tasks ended: {len(ranks) - len(pending):,} of {len(ranks):,}.")
     return worst
 
 

@@ -27,7 +27,7 @@ LAUNCH = Path(__file__).resolve().parent
 FORK = LAUNCH.parent
 EXTRAS = ".launch"  # The folder of a snapshot that holds what is not part of the fork.
 TPU_CHIP_BOUNDS = {1: "1,1,1", 4: "2,2,1", 8: "2,4,1"}  # By the number of chips on a host.
-UNAVAILABLE = 69  # The exit status of `pe-research` when a bucket is away or busy.
+UNAVAILABLE = StorageError.status  # A number, since a Ray node may lack the package at first.
 _ASSIGNMENT = f"{EXTRAS}/assignment.json"
 _LARGEST_SNAPSHOT = 100e6
 
@@ -243,11 +243,14 @@ def exit_status(main: Callable[[Sequence[str]], int], argv: Sequence[str]) -> in
     try:
         return main(argv)
     except StorageError as error:
-        say(f"launch: {error}\nLaunch again later, or run `gcloud auth application-default login`.")
+        say(f"launch: {error}\nLaunch again later.")
         return UNAVAILABLE
     except (UsageError, OSError) as error:
         say(f"launch: {error}")
-        return 2 if isinstance(error, UsageError) else 1
+        if isinstance(error, UsageError):
+            return 2
+        say("If a bucket refused your login, run `gcloud auth login --update-adc`.")
+        return 1
     except KeyboardInterrupt:
         say("Stopped. The same launch goes on from the last checkpoints.")
         return 130

@@ -8,9 +8,12 @@ number() { [[ $1 =~ ^[0-9]+$ ]] && echo "$1" || echo 0; }
 
 has_worker() { [[ -e $marks.lock ]] && ! flock --nonblock 9 9<"$marks.lock"; }
 
+tell() { echo "$1" | timeout 300 gcloud storage cp - "$sign"; }
+
 guard() {
-  local used now seen
+  local used now seen limit
   used=$(date +%s)
+  tell "$used"
   while :; do
     # tpu_host.sh warns unless this host's gcloud and service account have seen the resource.
     [[ -e $marks.guarded ]] || { timeout 300 "${describe[@]}" && touch "$marks.guarded"; }
@@ -19,11 +22,13 @@ guard() {
     has_worker && seen=$now || seen=$(number "$(stat --format=%Y "$marks.lock" 2>/dev/null)")
     if ((seen > used)); then
       used=$seen
-      echo "$used" | timeout 300 gcloud storage cp - "$sign"
-    elif ((now - used > patience / 2)); then  # Early, so that one failed read decides nothing.
-      seen=$(number "$(timeout 300 gcloud storage cat "$sign")")
+      tell "$used"
+    elif ((now - used > patience)); then
+      # A sign that cannot be read does not say that the others are idle.
+      seen=$(timeout 300 gcloud storage cat "$sign") && limit=$patience || limit=$((12 * patience))
+      seen=$(number "$seen")
       ((seen > used)) && used=$seen
-      ((now - used > patience)) && timeout 300 "${delete[@]}"
+      ((now - used > limit)) && timeout 300 "${delete[@]}"
     fi
   done
 }

@@ -21,9 +21,14 @@ install() {
 # Status 2 makes the launcher give up the whole slice.
 work() (
   [[ -e installed ]] || install || install || install || { echo "Cannot install."; exit 2; }
-  python=$PWD/venv/bin/python command=("$@" "--rank=$rank")
+  set_up=$PWD/set_up python=$PWD/venv/bin/python command=("$@" "--rank=$rank")
   PATH=$PWD/venv/bin:$PATH  # For `pip` in the --setup script.
-  cd snapshot && source .launch/setup.sh || { echo "The --setup script failed."; exit 2; }
+  if ! { cd snapshot && source .launch/setup.sh; }; then
+    echo "The --setup script failed."
+    # If it has worked here before, it may only have met the outage that ended the worker.
+    [[ -e $set_up ]] && exit 69 || exit 2
+  fi
+  touch "$set_up"
   if [[ ! -e $marks.guarded ]]; then
     echo "Warning: this host cannot delete its slice, should the launcher go away."
     tail --lines=3 "$marks.log"

@@ -17,6 +17,8 @@ class CodeChanged(UsageError):
 class StorageError(OSError):
     """A bucket cannot be reached, or stays busy. Commands exit with 69, and may be run again."""
 
+    status = 69  # EX_UNAVAILABLE of sysexits.h.
+
 
 class Stopped(KeyboardInterrupt):
     """A signal ended a sweep, which saved its work. Commands exit with 128 plus its number."""

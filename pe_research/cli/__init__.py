@@ -18,8 +18,6 @@ with epy.lazy_imports():
 
 __all__ = ["main"]
 
-_UNAVAILABLE = 69  # EX_UNAVAILABLE of sysexits.h.
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status.
@@ -44,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except StorageError as error:
         cause = " ".join(str(error).split()).rstrip(".")
         print(f"pe-research: {cause}. Run the command again later.", file=sys.stderr)
-        return _UNAVAILABLE
+        return StorageError.status
     except OSError as error:
         print(f"pe-research: {error}. Put that right and run the command again.", file=sys.stderr)
         return 1

@@ -72,6 +72,7 @@ class Sender:
             try:
                 return self._update(dataclasses.replace(unit))  # Without its cached plan.
             except Taken:  # What the other sender has may be older, so wait for a turn.
+                self.still_working()
                 time.sleep(1)
 
     def _update(self, unit: Unit) -> bool:

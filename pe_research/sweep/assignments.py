@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class Assignment:
     workdir: str
     wandb: dict[str, Any]
     shares: list[dict[str, Request]]  # For each rank that has work, the requests by unit id.
+    busy: list[int]  # The ranks that had an unfinished unit when the sweep was planned.
     last_reports: bool  # Whether the last worker writes the report, since no launcher waits.
 
     def encoded(self) -> bytes:
@@ -66,8 +68,10 @@ def assign(
     # Or a unit whose worker has yet to start would count as ended.
     list(visit(lambda unit: unit.failed.remove(), pending))
     requests = [{unit.id: unit.request for unit in share} for share in shares(units, world_size)]
+    left = {unit.id for unit in pending}
+    busy = [rank for rank, share in enumerate(requests) if left & share.keys()]
     notes = notes_on(sweep, units, pending, others) + notes_on_retired(retired)
-    return Assignment(str(workdir), vars(sweep.wandb), requests, last_reports), notes
+    return Assignment(str(workdir), vars(sweep.wandb), requests, busy, last_reports), notes
 
 
 @on_the_host()
@@ -97,7 +101,9 @@ def work(assignment: str | Path, rank: int, workers: int | None = None) -> Resul
 
     def results() -> Results:
         # When a finished sweep is launched again, one report is enough.
-        if given.last_reports and (pending or rank == 0) and given.has_ended():
+        # A rank that an outage kept from writing it has nothing pending when it starts again.
+        is_due = pending or rank == 0 or os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        if given.last_reports and is_due and given.has_ended():
             return given.report()
         return dataclasses.replace(results_of(mine), reported=False)
 

@@ -54,9 +54,8 @@ def _has_died(beat: Beat) -> bool:
 def is_live(beat: Beat | None) -> bool:
     if beat is None:
         return False
-    return time.time() - beat["time"] < beat.get("stale_after", STALE_SECONDS) and not _has_died(
-        beat
-    )
+    limit = beat.get("stale_after", STALE_SECONDS)
+    return time.time() - beat["time"] < limit and not _has_died(beat)
 
 
 def release(file: File[Beat], pid: int) -> None:

@@ -19,7 +19,7 @@ GUARDED = "until [[ -e $marks.guarded ]]; do sleep 0.1; done"  # A real host ins
 @pytest.mark.parametrize("verb", ["ssh", "delete"])
 def test_the_launcher_waits_out_an_expired_login(launch, cloud, verb):
     status, printed = launch("--poll=0.001", **{verb: ["expire"]})
-    assert status == 0 and printed.count("run `gcloud auth login`") == 1
+    assert status == 0 and printed.count("run `gcloud auth login --update-adc`") == 1
     cloud.assert_cleaned_up(created=1)
 
 
@@ -116,19 +116,38 @@ def test_a_worker_on_any_host_keeps_the_slice(launch, cloud, tmp_path, monkeypat
         hosts[1].visit(resource)
         wait_for(lambda: records(tmp_path))
         assert clock.slice_lasts_until(now + 10_000) and clock.slice_lasts_until(now + 12_000)
-        cloud.change(denied=["cat"])  # Host 0 remembers what it last heard.
-        assert clock.slice_lasts_until(now + 14_000)
+        cloud.change(denied=["cat"])  # For over an hour, host 0 hears nothing of host 1.
+        assert clock.slice_lasts_until(now + 16_000)
         cloud.change(denied=[])
         os.kill(records(tmp_path)["1-0"]["pid"], signal.SIGTERM)
         (home,) = cloud.folder.glob("hosts/*/1")
         assert os.system(f"flock '{home}/tmp/pe-research.lock' true") == 0
-        assert clock.slice_lasts_until(now + 17_500)
-        assert not clock.slice_lasts_until(now + 17_700)
+        assert clock.slice_lasts_until(now + 19_500)
+        assert not clock.slice_lasts_until(now + 19_700)
         return 0
 
     monkeypatch.setattr("tpu_hosts.supervise", away)
     assert launch("--accelerator-type=v4-16", setup="export RANK1=finish")[0] == 0
     cloud.assert_cleaned_up(created=1)
+
+
+def test_a_sign_that_cannot_be_read_keeps_the_slice_for_half_a_day(launch, cloud, monkeypatch):
+    clock = Clock(cloud, now := int(time.time()))
+    cloud.change(denied=["cat"])
+
+    def away(*_):
+        assert clock.slice_lasts_until(now + 43_000) and not clock.slice_lasts_until(now + 43_400)
+        return 0
+
+    monkeypatch.setattr("tpu_hosts.supervise", away)
+    assert launch()[0] == 0
+
+
+def test_a_setup_that_fails_in_an_outage_is_tried_again(launch, cloud, tmp_path):
+    second_fails = "export RANK0='69 0'; echo >>tries; [[ $(wc -l <tries) != 2 ]]"
+    status, printed = launch(setup=second_fails)
+    assert status == 0 and "The --setup script failed." in printed
+    assert list(records(tmp_path)) == ["0-0", "0-1"]
 
 
 def test_a_host_that_has_ended_is_still_visited(launch, cloud):

@@ -50,7 +50,7 @@ def test_a_worker_touches_only_its_unit_however_many_there_are(tmp_path, gcs, re
 
 
 @pytest.mark.slow
-def test_the_last_worker_reports_what_this_launch_asked_for(tmp_path):
+def test_the_last_worker_reports_what_this_launch_asked_for(tmp_path, monkeypatch):
     workdir, file = tmp_path / "out", tmp_path / "file"
     assignment = assigned(file, workdir, 2, 3, last_reports=True)
     assigned(tmp_path / "later", workdir, 2, 1, **{"eval.lengths": [5]})
@@ -59,7 +59,11 @@ def test_the_last_worker_reports_what_this_launch_asked_for(tmp_path):
     results = work(file, 0, workers=1)
     assert results.reported and list(results.runs.status) == ["done", "done"]
     assert set(results.curves.x) == {4} and (workdir / "report.html").exists()
-    assert assignment.has_ended()
+    assert assignment.has_ended() and assignment.busy == [0, 1]
+    assert not assigned(tmp_path / "again", workdir, 2, 3).busy
+    assert not work(file, 1, workers=1).reported
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")  # As after an outage during the report.
+    assert work(file, 1, workers=1).reported
 
 
 def test_an_early_worker_reads_few_units_to_see_that_it_is_not_the_last(tmp_path, requests):
