@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from pe_research.core.cores import usable_cores
 from pe_research.doctor import attention, capacity, machine, methods, storage
 from pe_research.doctor.findings import Finding, attempt, report
-from pe_research.workers.machine import usable_cores
 
 __all__ = ["examine", "report"]
 

@@ -19,9 +19,9 @@ from pe_research.encodings import parse_encoding
 from pe_research.models import ModelSettings
 from pe_research.models.precision import products
 
-_TOKENS = (64, 500)
+_TOKENS = (64, 1100)  # The second is more than one tile on any device, and not whole tiles.
 _TOLERANCES = {"float32": 1e-4, "bfloat16": 0.03}  # One rounding to bfloat16 is up to 0.004.
-_ENCODINGS = {"no bias": "none", "a learned bias": "t5"}
+_ENCODINGS = {"no bias": "none", "a learned bias and dropout": "t5"}
 _EXAMPLES, _HEADS, _HEAD_WIDTH = 2, 2, 32
 
 
@@ -56,7 +56,8 @@ def _error(spec: str, dtype: Any, tokens: int, causal: bool) -> float:
 
     def one(fused: bool, tree: Any, *q_k_v: Array) -> Array:
         params = encoding.params_at(tree, layer=0)
-        ctx = encoding.locate(params, Context.at(jnp.arange(tokens), dims), layer=0)
+        drawn = {"key": make_key(0), "attention_dropout": 0.1 * encoding.overrides("bias")}
+        ctx = encoding.locate(params, Context.at(jnp.arange(tokens), dims, **drawn), layer=0)
         q, k, v = q_k_v
         return attend(encoding, params, q, k, v, ctx, fused=fused).out
 

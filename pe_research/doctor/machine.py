@@ -9,11 +9,12 @@ from pathlib import Path
 import jax
 from jax._src import hardware_utils  # It knows the PCI ids of TPUs.
 
+from pe_research.core.cores import core_count
 from pe_research.doctor.findings import Check, Fault
 from pe_research.doctor.privacy import censored
 from pe_research.workers import gpus, provenance
 from pe_research.workers.handles import device_names, require_platform, worker_limit
-from pe_research.workers.machine import core_count, host_memory
+from pe_research.workers.machine import host_memory
 
 _ROOT = Path("/")
 _ACCELERATOR_PACKAGES = re.compile(r"jax-cuda\d+-plugin|nvidia-cudnn-cu\d+|libtpu")

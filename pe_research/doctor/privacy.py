@@ -32,6 +32,8 @@ _NAMED = re.compile(
     rf"""(?<!\w)(['"])(?!({_PLATFORMS}|\w*float\d\d)\1).*?\1(?!\w)"""
     r"|\b(?:Bearer|Basic) \S+|\bsuch as .*?(?=\. |$)"
     r"|(?i:\w*(?:token|key|secret|password|user|host|project|bucket))\s*[:=]\s*\S+"
+    r"|(?i:(?<=\bproject )|(?<=\buser )|(?<=\bhost )|(?<=\baccount ))(?!named\b)[\w-]+"
+    r"|(?i:\b(?:token|secret|password) is) \S+"
 )
 _PRIVATE_VARIABLES = re.compile("TOKEN|KEY|SECRET|PASS|USER|NAME|HOST|NODE|PROJECT|ACCOUNT|ENTITY")
 

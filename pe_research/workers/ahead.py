@@ -10,9 +10,9 @@ import dataclasses
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 
+from pe_research.core.cores import core_count
 from pe_research.workdir.store import Unit
 from pe_research.workers.job import Job
-from pe_research.workers.machine import core_count
 
 _MOST_THREADS = 4  # Tracing holds the interpreter's lock, so more would only wait.
 

@@ -19,6 +19,11 @@ def require_same_products(units: list[Unit]) -> None:
         raise UsageError(
             f"{_KEY} = {min(asked)!r} has no effect on a CPU. Remove it, or train on a GPU or TPU."
         )
+    if here == "GPU" and "bfloat16" in asked:
+        raise UsageError(
+            f"A GPU would compute {_KEY} = 'bfloat16' in TensorFloat-32. Ask for 'tensorfloat32', "
+            "or set model.dtype to 'bfloat16'."
+        )
     alike = [unit for unit in fast[0].workdir.units(skip_damaged=True) if _precision(unit) in asked]
     for unit, training in visit(lambda unit: unit.training.read(), alike):
         for setup in training["history"] if training else ():

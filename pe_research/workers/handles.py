@@ -6,6 +6,7 @@ import threading
 
 import jax
 
+from pe_research.core.cores import CORES, core_count, usable_cores
 from pe_research.errors import UsageError
 from pe_research.models.precision import require_float32_default
 from pe_research.training.devices import most_savings
@@ -13,13 +14,7 @@ from pe_research.workdir.store import Unit
 from pe_research.workers import gpus
 from pe_research.workers.children import Child, command
 from pe_research.workers.job import Report
-from pe_research.workers.machine import (
-    CORES,
-    core_count,
-    host_memory,
-    prepare_process,
-    usable_cores,
-)
+from pe_research.workers.machine import host_memory, prepare_process
 from pe_research.workers.worker import Outcome, fail, largest_batch, serve, work_on
 
 _BYTES_PER_WORKER = 2e9
@@ -83,6 +78,8 @@ def count_workers(asked: int | None, units: list[Unit]) -> int:
     if asked or workers == 1 or not gpus.local_gpus():
         return workers
     workers = min(workers, gpus.workers_with_room(units))
+    while workers < (cards := len(gpus.local_gpus())) and cards % workers:  # Or some would idle.
+        workers -= 1
     return 1 if workers == 1 or gpus.obstacle() else workers
 
 

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import jax
 
+from pe_research.core.cores import core_count
 from pe_research.errors import StorageError
 from pe_research.runs.plugins import use_plugins
 from pe_research.training.devices import (
@@ -27,7 +28,7 @@ from pe_research.workers.ahead import compiling_ahead
 from pe_research.workers.children import Channel
 from pe_research.workers.compile_cache import use_compile_cache
 from pe_research.workers.job import Job, Paused, Report
-from pe_research.workers.machine import core_count, host_memory, prepare_process
+from pe_research.workers.machine import host_memory, prepare_process
 
 _MEMORY_PER_CORE = 2e9
 _MOST_CRASHES = 3

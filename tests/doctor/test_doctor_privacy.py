@@ -31,6 +31,9 @@ def _someone(monkeypatch):
         ("sa@example.org lacks storage.objects.get", "<hidden> lacks storage.objects.get"),
         ("403 from https://u:p@proxy/b?key=1, in my-project", "403 from <hidden> in <hidden>"),
         ("no route to 10.0.0.7 fe80::1 123456789012", "no route to <hidden>"),
+        ("user alice lacks project acme.", "user <hidden> lacks project <hidden>."),
+        ("Could not resolve host buildbox", "Could not resolve host <hidden>"),
+        ("its password is opensesame", "its <hidden>"),
         (r"in C:\Users\grace", "in <hidden>"),
     ],
 )

@@ -182,7 +182,7 @@ def test_fast_products_of_a_gpu_and_of_a_tpu_are_not_pooled(tmp_path, monkeypatc
         monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(device_kind=kind)])
         require_same_products(units)
 
-    changes = {"train.matmul_precision": "bfloat16", "engine.population": 1}
+    changes = {"train.matmul_precision": "tensorfloat32", "engine.population": 1}
     workdir = Workdir.open(tmp_path, may_be_new=True)
     (first, second), _ = record_units(expand(TINY, changes), workdir, "refuse", {})
     first.training.write({"step": 20, "history": [{"devices": "1 x NVIDIA A100-SXM4-40GB"}]})
@@ -192,3 +192,9 @@ def test_fast_products_of_a_gpu_and_of_a_tpu_are_not_pooled(tmp_path, monkeypatc
         start_on("TPU v5 lite", [second])
     monkeypatch.setattr(first.weights, "has_whole", lambda: True)
     start_on("cpu", [first])  # It is only scored.
+
+    halves = expand(TINY, {"train.matmul_precision": "bfloat16"})
+    units, _ = record_units(halves, Workdir.open(tmp_path / "new", may_be_new=True), "refuse", {})
+    start_on("TPU v5 lite", units)
+    with pytest.raises(UsageError, match=r"would compute .* in TensorFloat-32"):
+        start_on("NVIDIA H100 80GB HBM3", units)

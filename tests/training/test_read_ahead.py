@@ -81,7 +81,7 @@ def test_a_fault_is_raised_at_its_own_step_and_shifts_no_later_one():
 
 
 def test_one_batch_is_spread_over_all_threads(monkeypatch):
-    monkeypatch.setattr(index, "_THREADS", 16)
+    monkeypatch.setattr(index, "core_count", lambda: 16)
     assert list(index.in_blocks(len, range(340))) == [22] * 15 + [10]
 
 

@@ -101,6 +101,8 @@ def test_small_units_share_gpus_unasked_and_a_large_one_takes_them_all(cards, un
         cards(count, pool)
         assert handles.count_workers(None, units) == expected
     assert handles.count_workers(5, units) == 5
+    cards(8)
+    assert handles.count_workers(None, units[:5]) == 4  # Two cards each, and none idle.
 
 
 def test_a_process_that_holds_the_card_works_alone(cards, units):

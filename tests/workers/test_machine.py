@@ -19,8 +19,7 @@ from pe_research.workers.worker import local_budget
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     """Has 64 cores and 256 GB. Calling it puts this process in a cgroup."""
-    monkeypatch.setattr(machine, "usable_cores", lambda: list(range(64)))
-    monkeypatch.setattr(handles, "usable_cores", machine.usable_cores)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     total = types.SimpleNamespace(total=256 * 10**9)
     monkeypatch.setattr(machine.psutil, "virtual_memory", lambda: total)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
@@ -72,9 +71,9 @@ def test_a_bad_cap_is_refused(node, variable, text):
 
 
 COUNT_THREADS = """
-import jax, psutil
+import jax, os, psutil
 from pe_research.workers import machine
-machine.usable_cores = lambda: range(64)
+os.sched_getaffinity = lambda _: range(64)
 machine.prepare_process()
 jax.devices()
 print(psutil.Process().num_threads())

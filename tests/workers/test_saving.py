@@ -126,10 +126,11 @@ def test_by_default_a_checkpoint_is_due_after_a_minute_or_ten_times_a_save(
     expected, tmp_path, monkeypatch, save_seconds, steps
 ):
     """On a clock that moves with saves, and by 25 s a step. Step 10 is saved for its scores."""
-    now, train, save = [0], Population.train, saving.Saver.save
+    now, told_to_stop, train, save = [0], [], Population.train, saving.Saver.save
 
     def one_step(self, state, start, stop, *callbacks):
         now[0] += 25
+        told_to_stop.extend([start + 1] if callbacks[-1]() else [])
         return train(self, state, start, start + 1, *callbacks)
 
     monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: now[0]))
@@ -139,6 +140,7 @@ def test_by_default_a_checkpoint_is_due_after_a_minute_or_ten_times_a_save(
     config = CONFIG | {"train": {k: v for k, v in TINY["train"].items() if k != "checkpoint_every"}}
     run_sweep(config, tmp_path, workers=1)
     assert saved == steps and results(tmp_path) == expected
+    assert {*told_to_stop, 10, 20} == set(steps)
 
 
 @pytest.mark.slow

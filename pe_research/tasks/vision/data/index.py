@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import functools
 import hashlib
-import os
 import sys
 import tempfile
 import warnings
@@ -16,6 +15,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from pe_research.core.caching import cache_folder
+from pe_research.core.cores import core_count
 from pe_research.errors import UsageError
 from pe_research.tasks.image_task import Stream
 from pe_research.tasks.vision.data.decoding import FULL_RANGES, Range, colour, scaled
@@ -24,7 +24,7 @@ from pe_research.tasks.vision.data.source import ImageRecords
 T = TypeVar("T")
 Index = Shaped[np.ndarray, "records"]
 
-_THREADS = min(32, os.cpu_count() or 1)  # They share one interpreter lock, so more gain little.
+_MOST_THREADS = 32  # They share one interpreter lock, so more gain little.
 # What the fingerprint covers: a hash of each file's bytes, and what is known of it.
 IDENTITY = np.dtype([("digest", "<u8"), ("label", "<i4"), ("channels", "u1")])
 _ENTRY = np.dtype(
@@ -48,7 +48,7 @@ def content_hash(data: bytes) -> int:
 
 @functools.cache
 def _threads() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(_THREADS)
+    return concurrent.futures.ThreadPoolExecutor(min(_MOST_THREADS, core_count()))
 
 
 def in_blocks(function: Callable[[list[int]], T], numbers: Sequence[int]) -> Iterator[T]:
@@ -56,7 +56,7 @@ def in_blocks(function: Callable[[list[int]], T], numbers: Sequence[int]) -> Ite
 
     Blocks that have not begun are dropped with the iterator, so Ctrl-C does not wait for them.
     """
-    size = max(1, min(_BLOCK, -(-len(numbers) // _THREADS)))
+    size = max(1, min(_BLOCK, -(-len(numbers) // min(_MOST_THREADS, core_count()))))
     blocks = [list(numbers[start : start + size]) for start in range(0, len(numbers), size)]
     return _threads().map(function, blocks)
 
