@@ -31,7 +31,8 @@ INTRODUCTION = """\
 # What each encoding costs
 
 `python experiments/speed/cost.py` measures this and writes this page. Given names, it measures
-only those. Machine: {processor}, one core, JAX {jax}.
+only those. Machine: {processor}, one core, JAX {jax}. The figures are of commit fe263a8, whose
+fused attention had no tiles.
 
 The model has width 64, 4 heads and one layer, or two for methods that act between layers. It is a
 decoder, or a ViT for `three_cell`. A position scheme or an extension is measured with the partner
