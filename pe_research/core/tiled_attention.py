@@ -158,14 +158,12 @@ class _Tiling:
         return pairs._replace(visible=pairs.visible & is_real)
 
 
-def _forward(
-    side: int, q: Queries, k: Keys, v: Keys, pairs: Pairs
-) -> tuple[Queries, Float[Array, "Q H 1"]]:
-    """The output, and the log of each row's sum of exponentials."""
+def _forward(side: int, q: Queries, k: Keys, v: Keys, pairs: Pairs) -> tuple[Array, ...]:
+    """The output, and each row's maximum and sum. One logarithm of both would round the sum."""
     tiling = _Tiling.of(side, pairs)
     keys, values = tiling.columns.cut(k).mT, tiling.columns.cut(v)
 
-    def row(given: tuple[Array, ...]) -> tuple[Array, Array]:
+    def row(given: tuple[Array, ...]) -> tuple[Array, ...]:
         queries, i, first, end = given
 
         def add(j: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -181,38 +179,39 @@ def _forward(
         start = zeros + _HIDDEN / 2, zeros, _zeros((*queries.shape[:2], v.shape[-1]))
         top, total, out = jax.lax.fori_loop(first, end, add, start)
         total = jnp.where(total == 0, 1, total)
-        return out / total, top + jnp.log(total)
+        return out / total, top, total
 
-    out, log_total = jax.lax.map(row, (tiling.rows.cut(q), *tiling.spans()))
-    return tiling.rows.joined(out), tiling.rows.joined(log_total)
+    rows = jax.lax.map(row, (tiling.rows.cut(q), *tiling.spans()))
+    return tuple(map(tiling.rows.joined, rows))
 
 
 def _backward(side: int, kept: tuple[Any, ...], d_out: Queries) -> tuple[Any, ...]:
-    q, k, v, pairs, learned, out, log_total = kept
+    q, k, v, pairs, learned, out, top, total = kept
+    d_out /= total
     tiling = _Tiling.of(side, pairs)
     keys, values = tiling.columns.cut(k), tiling.columns.cut(v).mT
     keys_t, mean = keys.mT, (d_out * out).sum(-1, keepdims=True)
 
     def row(sums: tuple[Any, ...], given: tuple[Array, ...]) -> tuple[Any, Array]:
-        queries, g, mean, log_total, i, first, end = given
+        queries, g, mean, top, i, first, end = given
         queries_t, g_t = queries.mT, g.mT
 
         def add(j: Array, sums: tuple[Any, ...]) -> tuple[Any, ...]:
             (d_q, d_k, d_v, d_bias), here = sums, tiling.at(i, j)
-            weights = jnp.exp(masked(product(queries, keys_t[j]), here) - log_total)
-            d_logits = weights * (spared(product(g, values[j]), here) - mean)
+            raised = jnp.exp(masked(product(queries, keys_t[j]), here) - top)
+            d_logits = raised * (spared(product(g, values[j]), here) - mean)
             if d_bias is not None:
                 so_far = tiling.tile(d_bias, i, j)
                 more = so_far + summed_to(so_far.shape, d_logits)
                 d_bias = jax.lax.dynamic_update_slice(d_bias, more, tiling.corner(d_bias, i, j))
             d_k = _added(d_k, j, product(queries_t, d_logits.astype(q.dtype)))
-            d_v = _added(d_v, j, product(g_t, spared(weights, here).astype(v.dtype)))
+            d_v = _added(d_v, j, product(g_t, spared(raised, here).astype(v.dtype)))
             return d_q + product(d_logits, keys[j]), d_k, d_v, d_bias
 
         d_q, *rest = jax.lax.fori_loop(first, end, add, (_zeros(queries.shape), *sums))
         return tuple(rest), d_q
 
-    by_row = [tiling.rows.cut(a) for a in (q, d_out.astype(v.dtype), mean, log_total)]
+    by_row = [tiling.rows.cut(a) for a in (q, d_out.astype(v.dtype), mean, top)]
     start = _zeros(keys_t.shape), _zeros(values.shape), jax.tree.map(jnp.zeros_like, learned)
     (d_k, d_v, d_bias), d_q = jax.lax.scan(row, start, (*by_row, *tiling.spans()))
     d_q, d_k, d_v = tiling.rows.joined(d_q), *(tiling.columns.joined(d.mT) for d in (d_k, d_v))
@@ -232,8 +231,8 @@ def _keeping(*given: Any) -> tuple[Queries, tuple[Any, ...]]:
     """A fixed bias is spared the cost of a gradient."""
     q, k, v, pairs = jax.custom_derivatives.custom_vjp_primal_tree_values(given)
     is_learned = pairs.bias is not None and given[3].bias.perturbed
-    out, log_total = _by_platform(_forward, q, k, v, pairs)
-    return out, (q, k, v, pairs, pairs.bias if is_learned else None, out, log_total)
+    out, *rows = _by_platform(_forward, q, k, v, pairs)
+    return out, (q, k, v, pairs, pairs.bias if is_learned else None, out, *rows)
 
 
 tiled_attention.defvjp(_keeping, functools.partial(_by_platform, _backward), symbolic_zeros=True)

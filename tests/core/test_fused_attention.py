@@ -90,3 +90,9 @@ def test_no_tile_is_out_of_range(small_tiles):
     ones, pairs = jnp.ones((19, 2, 4)), Pairs(jnp.tri(19, dtype=bool), jnp.zeros((2, 1, 19)))
     checked = checkify.checkify(tiled_attention.tiled_attention, checkify.index_checks)
     assert jax.jit(checked)(ones, ones, ones, pairs)[0].get() is None
+
+
+def test_a_huge_bias_on_a_whole_row_leaves_its_weights_adding_up_to_one(small_tiles):
+    ones, pairs = jnp.ones((16, 1, 4)), Pairs(jnp.tri(16, dtype=bool), jnp.full((1, 1, 1), -1e9))
+    d_v = jax.grad(lambda v: tiled_attention.tiled_attention(ones, ones, v, pairs).mean())(ones)
+    close(d_v.sum(), 1)
