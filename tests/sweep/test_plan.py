@@ -205,9 +205,9 @@ def test_counts_and_disk_are_those_of_a_real_sweep(tmp_path, monkeypatch):
     changes |= {"train.checkpoint_every": 100, "eval.lengths": list(range(1, 21))}
     programs, compile_ = set(), jax.stages.Lowered.compile
 
-    def recording(lowered):
+    def recording(lowered, *options):
         programs.add(lowered.as_text())
-        return compile_(lowered)
+        return compile_(lowered, *options)
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", recording)
     runs, planned = run_sweep(TINY, tmp_path, changes, workers=1).runs, plan(TINY, changes)
