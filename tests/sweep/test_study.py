@@ -67,11 +67,13 @@ def blind_loss(recipe, length):
 @pytest.mark.parametrize(("task", "encoding"), CELLS)
 def test_a_cell_learns_what_needs_its_prompt(tmp_path, task, encoding):
     tests = {"lengths": [1, 2, 3], "examples": 256, "batch_size": 256, "splits": ["test"]}
+    # With less, half the seeds miss the bound on `compute_sqrt`, and rounding decides which.
+    training = {"steps": 1500, "learning_rate": 3e-3, "schedule": "cosine", "warmup_steps": 100}
     config = {
         "task": task,
         "encoding": encoding,
-        "model": {"layers": 1, "width": 16, "heads": 2},
-        "train": {"steps": 400, "batch_size": 32, "max_length": 3, "learning_rate": 1e-2},
+        "model": {"layers": 1, "width": 32, "heads": 4},
+        "train": training | {"batch_size": 32, "max_length": 3},
         "eval": tests | {"dropout": True},
     }
     results = run_sweep(config, tmp_path)

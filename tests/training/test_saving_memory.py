@@ -23,7 +23,7 @@ from pe_research.training.settings import EvalSettings
 from pe_research.training.step_options import StepOptions
 from pe_research.training.targets import Target
 
-LARGE = {"encoding": "rope", "model.layers": 2, "train.batch_size": 32, "train.max_length": 40}
+LARGE = {"encoding": "rope", "model.layers": 3, "train.batch_size": 32, "train.max_length": 40}
 LARGE |= {"train.optimizer": "sgd", "train.learning_rate": 0.1}
 RECIPE = recipe_of(**LARGE)
 
