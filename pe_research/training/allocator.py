@@ -15,7 +15,7 @@ _heap_start: int | None = None
 
 
 def keep_freed_memory() -> None:
-    """Call it before JAX starts, since each of its threads picks an arena once."""
+    """Call it before any thread starts. Each makes an arena, which JAX's may later be given."""
     global _heap_start
     if _heap_start or platform.libc_ver()[0] != "glibc":
         return

@@ -170,8 +170,8 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 def serve(location: str, workers: str) -> None:
     """Answers each unit and request with its progress, and then its outcome."""
+    prepare_process()  # Before the channel starts its thread.
     channel, workdir = Channel(), functools.cache(lambda: Workdir.open(location))
-    prepare_process()
 
     def report(activity: str, steps: int) -> None:
         channel.emit({"progress": [activity, steps]})

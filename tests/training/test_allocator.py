@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from tiny import TINY
 
 FAULTS_IN_TEN_STEPS = """
 import resource, sys
@@ -21,10 +22,12 @@ for _ in range(15):
 print(counts[-1] - counts[4])
 """
 LIBRARY, VERSION = platform.libc_ver()
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(LIBRARY != "glibc" or VERSION < "2.35", reason="It needs glibc 2.35."),
+]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(LIBRARY != "glibc" or VERSION < "2.35", reason="It needs glibc 2.35.")
 def test_a_step_takes_no_fresh_pages(monkeypatch):
     monkeypatch.setenv("PE_RESEARCH_CORES", "2")
     plain, worker = (
@@ -32,3 +35,21 @@ def test_a_step_takes_no_fresh_pages(monkeypatch):
         for kind in ("plain", "worker")
     )
     assert worker < plain / 5
+
+
+ARENAS_AFTER_A_SWEEP = """
+import ctypes, sys
+from pe_research.sweep import run_sweep
+
+run_sweep(%r, sys.argv[1])
+ctypes.CDLL(None).malloc_stats()
+"""
+
+
+def test_no_library_starts_a_second_arena(monkeypatch, tmp_path):
+    """A thread that is given one maps every block above 64 MB afresh."""
+    monkeypatch.setenv("PE_RESEARCH_CORES", "2")
+    monkeypatch.delenv("JE_ARROW_MALLOC_CONF", raising=False)
+    words = [sys.executable, "-c", ARENAS_AFTER_A_SWEEP % TINY, tmp_path]
+    printed = subprocess.run(words, check=True, capture_output=True, text=True).stderr
+    assert printed.count("Arena ") == 1
