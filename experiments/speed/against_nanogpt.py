@@ -2,7 +2,12 @@
 
 import argparse
 import contextlib
+import os
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import language
 import machine
@@ -10,6 +15,15 @@ from machine import Samples, call, together
 
 MODES = {"eager": False, "compiled": True}
 SEEDS = 8
+
+
+@contextlib.contextmanager
+def intel_kernels(folder: Path) -> Iterator[None]:
+    """PyTorch's MKL multiplies half as fast on AMD's CPUs, unless it takes them for Intel's."""
+    library, source = folder / "intel.so", b"int mkl_serv_intel_cpu_true(void) { return 1; }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-o", library, "-"], input=source, check=True)
+    with mock.patch.dict(os.environ, LD_PRELOAD=str(library)):
+        yield
 
 
 def _modes(options: argparse.Namespace) -> dict[str, bool]:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import machine
-from against_nanogpt import scoring, seeds, steps
+from against_nanogpt import intel_kernels, scoring, seeds, steps
 from against_study import rates, starts
 from tables import markdown
 
@@ -21,7 +21,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--members", type=int, nargs="+", help="population sizes for `rates`")
+    parser.add_argument(
+        "--intel-kernels",
+        action="store_true",
+        help="time nanoGPT again, with MKL's kernels for Intel's CPUs; needs Linux and cc",
+    )
     options = parser.parse_args()
+    if options.intel_kernels and not options.nanogpt:
+        parser.error("--intel-kernels needs --nanogpt.")
     if min([options.rounds, *(options.members or [])]) < 1:
         parser.error("--rounds and --members must be 1 or more.")
     peers = [
@@ -63,6 +70,9 @@ def main() -> None:
     for name in options.only:
         print(f"Timing {name}.", flush=True)
         results[name] = list(PARTS[name](options, about))
+        if options.intel_kernels and PARTS[name] in (steps, seeds, scoring):
+            with intel_kernels(options.out):
+                results.setdefault("intel_kernels", {})[name] = list(PARTS[name](options, about))
         file.write_text(json.dumps(results, indent=1) + "\n")
     print(markdown(results))
 

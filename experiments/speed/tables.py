@@ -77,7 +77,7 @@ def _against_study(results: Row) -> Iterator[list[str]]:
             for tasks in zip(*_groups(rows, "task").values(), strict=True)
         ]
         where = "one core" if place == "one core" else "the whole machine"
-        work = f"A step of the study's model, in populations of {count}, on {where}"
+        work = f"A step in populations of {count}, on {where}"
         yield _costs(work, _per_step(rounds), {"released": ""}, "ms", ".0f")
         peak = f"Its share of the peak of {statistics.median(_column(rows, 'peak')) / 1e9:.0f}"
         yield [f"{peak} GFLOP/s", spread(_column(rounds, "share"), ".0%"), "", ""]
@@ -97,7 +97,15 @@ def _against_study(results: Row) -> Iterator[list[str]]:
 def markdown(results: Row) -> str:
     about = "Machine: {processor}, {cores} cores; devices: {devices}; JAX {jax}"
     about += f"; PyTorch {results['torch']}." if "torch" in results else "."
-    rows = [*_against_nanogpt(results), *_against_study(results)]
+    groups = {
+        "The `gpt2` block, and nanoGPT as installed": _against_nanogpt(results),
+        "The same, with MKL's Intel kernels": _against_nanogpt(results.get("intel_kernels", {})),
+        "The study's model, and its released code": _against_study(results),
+    }
+    rows = []
+    for title, group in groups.items():
+        if found := list(group):
+            rows += [[f"**{title}**", "", "", ""], *found]
     whole = table(["Work", "Ours", "The peer", "Theirs / ours"], rows)
     return f"{about.format(**results['machine'])}\n\n{whole}"
 
