@@ -71,10 +71,17 @@ def _aligned(*arrays: Array) -> tuple[Array, ...]:
     return _all_mapped(*arrays)
 
 
-_aligned.defvjp(
-    lambda *arrays: (_aligned(*arrays), None),
-    lambda _, cotangents: _all_mapped(*cotangents[:3]) + (None,) * len(cotangents[3:]),
-)
+def _keeping_one(*arrays: Array) -> tuple[tuple[Array, ...], Array]:
+    aligned = _aligned(*arrays)
+    return aligned, aligned[0]
+
+
+def _aligned_cotangents(primal: Array, cotangents: tuple[Array, ...]) -> tuple[Array | None, ...]:
+    """A cotangent that all members share must still be mapped as its primal is."""
+    return _all_mapped(primal, *cotangents[:3])[1:] + (None,) * len(cotangents[3:])
+
+
+_aligned.defvjp(_keeping_one, _aligned_cotangents)
 
 
 @functools.cache
