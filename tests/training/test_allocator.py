@@ -14,7 +14,7 @@ from pe_research.workers.handles import require_platform
 
 if sys.argv[1] == "worker":
     require_platform()
-step = jax.jit(lambda x: (jnp.sin(jnp.outer(x, x)) @ jnp.stack([x] * 8, 1)).sum())
+step = jax.jit(lambda x: jnp.outer(x, x))  # 77 MB, which no fusion can spare.
 counts = []
 for _ in range(15):
     step(jnp.ones(4400)).block_until_ready()
