@@ -9,7 +9,9 @@ import mmap
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # Options of `mallopt`.
-_LARGEST_KEPT = 2**29  # Larger blocks still go back at once, so that a hole in the heap is small.
+# Larger blocks still go back at once. Aligned blocks often miss the hole that the last one left, so
+# the heap may grow to a dozen of them before it settles.
+_LARGEST_KEPT = 2**27
 
 _heap_start: int | None = None
 
@@ -22,7 +24,7 @@ def keep_freed_memory() -> None:
     libc = _libc()
     # Before 2.35, glibc refuses this threshold, and the other settings would then do harm.
     if libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_KEPT)
+        libc.mallopt(_TRIM_THRESHOLD, 8 * _LARGEST_KEPT)
         libc.mallopt(_ARENA_MAX, 1)  # Any other arena is limited to blocks of 64 MB.
         _heap_start = libc.sbrk(0) // mmap.PAGESIZE * mmap.PAGESIZE
 
@@ -35,9 +37,11 @@ def renew_heap() -> None:
     if _heap_start:
         libc = _libc()
         libc.malloc_trim(0)
-        room = libc.malloc(_LARGEST_KEPT // 2)  # Untouched, it only grows the heap to be marked.
+        # Untouched, these only grow the heap to be marked.
+        room = [libc.malloc(_LARGEST_KEPT // 2) for _ in range(4)]
         libc.madvise(_heap_start, libc.sbrk(0) - _heap_start, mmap.MADV_HUGEPAGE)
-        libc.free(room)
+        for block in room:
+            libc.free(block)
 
 
 def _libc() -> ctypes.CDLL:

@@ -7,19 +7,20 @@ import sys
 import pytest
 from tiny import TINY
 
-FAULTS_IN_TEN_STEPS = """
+FAULTS_AND_GROWTH = """
 import resource, sys
-import jax, jax.numpy as jnp
+import jax, jax.numpy as jnp, numpy as np, psutil
 from pe_research.workers.handles import require_platform
 
 if sys.argv[1] == "worker":
     require_platform()
-step = jax.jit(lambda x: jnp.outer(x, x))  # 77 MB, which no fusion can spare.
-counts = []
-for _ in range(15):
-    step(jnp.ones(4400)).block_until_ready()
-    counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
-print(counts[-1] - counts[4])
+step, samples = jax.jit(lambda x: jnp.outer(x, x)), []
+for _ in range(int(sys.argv[3])):
+    step(jnp.ones(int(sys.argv[2]))).block_until_ready()
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    samples.append([faults, psutil.Process().memory_info().rss])
+faults, resident = np.transpose(samples)
+print(int(np.median(np.diff(faults))), resident.max() - resident[0])
 """
 LIBRARY, VERSION = platform.libc_ver()
 pytestmark = [
@@ -28,13 +29,21 @@ pytestmark = [
 ]
 
 
+def faults_and_growth(kind, side, steps):
+    """The page faults of a typical step that makes a square array, and the bytes that pile up."""
+    words = [sys.executable, "-c", FAULTS_AND_GROWTH, kind, str(side), str(steps)]
+    return list(map(int, subprocess.check_output(words).split()))
+
+
 def test_a_step_takes_no_fresh_pages(monkeypatch):
     monkeypatch.setenv("PE_RESEARCH_CORES", "2")
-    plain, worker = (
-        int(subprocess.check_output([sys.executable, "-c", FAULTS_IN_TEN_STEPS, kind]))
-        for kind in ("plain", "worker")
-    )
+    plain, worker = (faults_and_growth(kind, 4400, 60)[0] for kind in ("plain", "worker"))
     assert worker < plain / 5
+
+
+def test_large_blocks_do_not_pile_up(monkeypatch):
+    monkeypatch.setenv("PE_RESEARCH_CORES", "2")
+    assert faults_and_growth("worker", 7000, 15)[1] < 2.5 * 4 * 7000**2
 
 
 ARENAS_AFTER_A_SWEEP = """
