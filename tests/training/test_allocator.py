@@ -29,20 +29,24 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def few_cores(monkeypatch):
+    """With many, the allocator is left alone."""
+    monkeypatch.setenv("PE_RESEARCH_CORES", "2")
+
+
 def faults_and_growth(kind, side, steps):
     """The page faults of a typical step that makes a square array, and the bytes that pile up."""
     words = [sys.executable, "-c", FAULTS_AND_GROWTH, kind, str(side), str(steps)]
     return list(map(int, subprocess.check_output(words).split()))
 
 
-def test_a_step_takes_no_fresh_pages(monkeypatch):
-    monkeypatch.setenv("PE_RESEARCH_CORES", "2")
+def test_a_step_takes_no_fresh_pages():
     plain, worker = (faults_and_growth(kind, 4400, 60)[0] for kind in ("plain", "worker"))
     assert worker < plain / 5
 
 
-def test_large_blocks_do_not_pile_up(monkeypatch):
-    monkeypatch.setenv("PE_RESEARCH_CORES", "2")
+def test_large_blocks_do_not_pile_up():
     assert faults_and_growth("worker", 7000, 15)[1] < 2.5 * 4 * 7000**2
 
 
@@ -57,7 +61,6 @@ ctypes.CDLL(None).malloc_stats()
 
 def test_no_library_starts_a_second_arena(monkeypatch, tmp_path):
     """A thread that is given one maps every block above 64 MB afresh."""
-    monkeypatch.setenv("PE_RESEARCH_CORES", "2")
     monkeypatch.delenv("JE_ARROW_MALLOC_CONF", raising=False)
     words = [sys.executable, "-c", ARENAS_AFTER_A_SWEEP % TINY, tmp_path]
     printed = subprocess.run(words, check=True, capture_output=True, text=True).stderr
