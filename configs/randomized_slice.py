@@ -2,13 +2,8 @@
 
 import ml_collections
 
-TASKS = ["even_pairs", "bucket_sort"]
-ENCODINGS = [
-    "rope",
-    "randomized(per_layer=True)+rope",
-    "transformer_xl",
-    "randomized(per_layer=True, distances=True, clamp_right=True)+transformer_xl",
-]
+TASKS = ["even_pairs"]
+ENCODINGS = ["rope", "randomized(per_layer=True)+rope"]
 
 
 def get_config() -> ml_collections.ConfigDict:

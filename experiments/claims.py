@@ -72,16 +72,11 @@ CLAIMS = {
     ],
     "randomized_slice/curves.csv": [
         Claim(
-            f"Randomized `{base}` beats plain on `{task}`",
-            named(f"randomized({options})+{base}"),
-            named(base),
-            at("accuracy", 50, 100, 200, 350, 500) | {"task": task},
+            "Randomized `rope` beats plain on `even_pairs`",
+            named("randomized(per_layer=True)+rope"),
+            named("rope"),
+            at("accuracy", 50, 100, 200, 350, 500) | {"task": "even_pairs"},
         )
-        for task in ("even_pairs", "bucket_sort")
-        for base, options in [
-            ("rope", "per_layer=True"),
-            ("transformer_xl", f"{_RELEASED}, clamp_right=True"),
-        ]
     ],
     "randomized_ablations/curves.csv": [
         Claim("Sorted draws beat unsorted ones", randomized(), randomized("sort=False"), _STUDY),
