@@ -23,7 +23,7 @@ def get_config() -> ml_collections.ConfigDict:
     config.eval.growth = ["resize"]
     config.sweep = {
         "encoding": ["learned_2d", "rope_mixed"],
-        "train": {"learning_rate": [2e-3, 5e-3, 1.2e-2]},
+        "train": {"learning_rate": [2e-3, 5e-3, 1.2e-2, 3e-2]},
         "seed": list(range(5)),
     }
     return config
