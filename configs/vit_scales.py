@@ -6,11 +6,14 @@ augmentation. The test resolutions go as far as the paper's, to 2.25 times the t
 
 import ml_collections
 
+# The learning rates for each number of layers.
+RATES = {2: [2e-3, 5e-3, 1.2e-2, 3e-2], 4: [5e-3, 1.2e-2]}
+
 
 def get_config() -> ml_collections.ConfigDict:
     config = ml_collections.ConfigDict()
     config.task = "images(tfds='fashion_mnist')"
-    config.model = {"kind": "vit", "patch": 7, "layers": 2, "width": 64, "heads": 4}
+    config.model = {"kind": "vit", "patch": 7, "width": 64, "heads": 4}
     config.model.update(mlp_ratio=2, dropout=0.0, pool="class")
     # DeiT III's layer scale of 1e-4 is for deep models and long training.
     config.model.block = (
@@ -21,9 +24,11 @@ def get_config() -> ml_collections.ConfigDict:
     config.train.update(optimizer="muon", weight_decay=0.03, schedule="cosine", warmup_steps=100)
     config.eval = {"resolutions": [14, 21, 28, 35, 42, 49, 56, 63], "examples": 2000}
     config.eval.growth = ["resize"]
+    layers = [depth for depth, own in RATES.items() for _ in own]
+    rates = [rate for own in RATES.values() for rate in own]
     config.sweep = {
         "encoding": ["learned_2d", "rope_mixed"],
-        "train": {"learning_rate": [2e-3, 5e-3, 1.2e-2, 3e-2]},
+        "together": [{"model": {"layers": layers}, "train": {"learning_rate": rates}}],
         "seed": list(range(5)),
     }
     return config

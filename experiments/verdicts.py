@@ -16,6 +16,7 @@ HOLDS, FAILS = "holds", "does not hold"
 INCONCLUSIVE, UNTESTED = "inconclusive at this size", "not tested at this size"
 FEWEST_SEEDS, FEWEST_RATES = 5, 3
 _PLACE = ["task", "axis", "x", "x2"]
+_SIZES = ["width", "layers"]
 
 
 @functools.cache
@@ -28,11 +29,12 @@ def read(name: str) -> pd.DataFrame:
 
 
 def at_chosen_rates(runs: pd.DataFrame, curves: pd.DataFrame) -> pd.DataFrame:
-    """Adds each method's `width`, its score at the training lengths, and its number of `rates`."""
-    method, rows = ["task", "encoding", "extension", "width"], scores(runs, curves)
-    widths = runs.set_index("run_id")["model.width"]
-    rows["width"] = rows.get("model.width", widths.iloc[0])  # It is a column only if it varies.
-    curves = curves.assign(width=curves["run_id"].map(widths))
+    """Adds each method's sizes, its score at the training lengths, and its number of `rates`."""
+    method, rows = ["task", "encoding", "extension", *_SIZES], scores(runs, curves)
+    for size in _SIZES:
+        of_run = runs.set_index("run_id")[f"model.{size}"]
+        rows[size] = rows.get(f"model.{size}", of_run.iloc[0])  # It is a column only if it varies.
+        curves = curves.assign(**{size: curves["run_id"].map(of_run)})
     validated = rows.assign(rate=rows["learning_rate"].where(rows["validation_score"].notna()))
     rows["rates"] = validated.groupby(method)["rate"].transform("nunique").clip(lower=1)
     kept = rows.loc[rows["shown"], [*method, "learning_rate", "rates", "in_distribution_mean"]]
