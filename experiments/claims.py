@@ -132,7 +132,7 @@ CLAIMS = {
             "`rope_mixed` beats `learned_2d` on larger images",
             named("rope_mixed"),
             named("learned_2d"),
-            _RESIZED | {"x": (42, 49, 56, 63), "layers": 2},
+            _RESIZED | {"x": (42, 49, 56, 63), "layers": 4},
             mastered=_PEOPLE_ON_FASHION,
         )
     ],
