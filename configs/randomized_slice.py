@@ -3,7 +3,12 @@
 import ml_collections
 
 TASKS = ["even_pairs"]
-ENCODINGS = ["rope", "randomized(per_layer=True)+rope"]
+ENCODINGS = [
+    "rope",
+    "randomized(per_layer=True)+rope",
+    "transformer_xl",
+    "randomized(per_layer=True, distances=True, clamp_right=True)+transformer_xl",
+]
 
 
 def get_config() -> ml_collections.ConfigDict:

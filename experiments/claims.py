@@ -72,11 +72,16 @@ CLAIMS = {
     ],
     "randomized_slice/curves.csv": [
         Claim(
-            "Randomized `rope` beats plain on `even_pairs`",
-            named("randomized(per_layer=True)+rope"),
-            named("rope"),
-            at("accuracy", 50, 100, 200, 350, 500) | {"task": "even_pairs"},
+            f"Randomized `{base}` beats plain on `{task}`",
+            named(f"randomized({options})+{base}"),
+            named(base),
+            at("accuracy", 50, 100, 200, 350, 500) | {"task": task},
         )
+        for task in ["even_pairs"]
+        for base, options in [
+            ("rope", "per_layer=True"),
+            ("transformer_xl", f"{_RELEASED}, clamp_right=True"),
+        ]
     ],
     "randomized_ablations/curves.csv": [
         Claim("Sorted draws beat unsorted ones", randomized(), randomized("sort=False"), _STUDY),
