@@ -7,7 +7,7 @@ augmentation. The test resolutions go as far as the paper's, to 2.25 times the t
 import ml_collections
 
 # The learning rates for each number of layers.
-RATES = {2: [2e-3, 5e-3, 1.2e-2, 3e-2], 4: [5e-3, 1.2e-2, 3e-2]}
+RATES = {1: [5e-3, 1.2e-2, 3e-2], 2: [2e-3, 5e-3, 1.2e-2, 3e-2], 4: [5e-3, 1.2e-2, 3e-2]}
 
 
 def get_config() -> ml_collections.ConfigDict:
