@@ -209,6 +209,16 @@ def test_a_tier_is_a_suite(tier):
         assert len(expand(suite.config(plan, [0])).runs) == len(abilities)
 
 
+def test_a_search_never_meets_the_unseen_tiers_tasks_or_seeds():
+    search, unseen = Suite.read("bench_v1:search"), Suite.read("bench_v1:unseen")
+    searched, held_out = (
+        {task.partition("(")[0] for task in suite.abilities.values()} for suite in (search, unseen)
+    )
+    assert len(held_out) == 4 and not searched & held_out
+    assert not set(search.seeds) & set(unseen.seeds)
+    assert unseen.rates == Suite.read("bench_v1").rates
+
+
 SHIPPED = [
     (folder.name.replace(".", ":"), spec)
     for folder in shipped_folder("leaderboard").glob("*/")
