@@ -85,5 +85,5 @@ def _panel(axes: Axes, card: Card, ability: str, styles: dict[str, dict[str, Any
     axes.set_xticks(multiples, [f"{multiple:g}" for multiple in multiples])
     axes.xaxis.set_minor_locator(NullLocator())
     axes.spines[["top", "right"]].set_visible(False)
-    title = ability.capitalize() + " (cannot run)" * (ability in card.refusals)
+    title = card_text.heading(ability) + " (cannot run)" * (ability in card.refusals)
     axes.set_title(textwrap.fill(title, 20))

@@ -16,6 +16,12 @@ from pe_research.bench.card import REFERENCE, Card
 _CANNOT = "cannot run"
 
 
+def heading(ability: str) -> str:
+    """One that goes by its task's spec stays as typed, since a path's case matters."""
+    is_words = ability.replace(" ", "").isalpha() and ability.islower()
+    return ability.capitalize() if is_words else ability
+
+
 def score_text(row: pd.Series, mean: str = "score", high: str = "high") -> str:
     return f"{row[mean]:z.2f} ± {row[high] - row[mean]:.2f}"
 
@@ -35,7 +41,7 @@ def tables(card: Card) -> dict[str, pd.DataFrame]:
 
 
 def _scores(card: Card) -> pd.DataFrame:
-    rows = {ability: {"Ability": ability.capitalize()} for ability in card.abilities}
+    rows = {ability: {"Ability": heading(ability)} for ability in card.abilities}
     for ability, rate in scoring.chosen_rates(card.curves).items():
         rows[ability]["Rate"] = f"{rate:g}"
     for (ability, multiple), row in card.scores.iterrows():
@@ -45,7 +51,7 @@ def _scores(card: Card) -> pd.DataFrame:
 
 def _standings(card: Card) -> pd.DataFrame:
     names = [*card.abilities, scoring.OVERALL]
-    rows = {name: {"Ability": name.capitalize(), "Score": _CANNOT} for name in names}
+    rows = {name: {"Ability": heading(name), "Score": _CANNOT} for name in names}
     for name, row in card.standings.iterrows():
         rows[name]["Score"] = score_text(row)
         if row["methods"] > 1:
@@ -67,7 +73,7 @@ def leaderboard_table(methods: Mapping[str, pd.DataFrame], abilities: list[str])
         for name in abilities:
             has_run = spec in boards[name].index
             score = f"{boards[name].loc[spec].mean():.2f}" if has_run else _CANNOT
-            row[name.capitalize()] = score + marks.get(name, "")
+            row[heading(name)] = score + marks.get(name, "")
         rows.append(row)
     return pd.DataFrame(rows)
 

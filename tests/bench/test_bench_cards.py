@@ -91,6 +91,14 @@ def test_the_leaderboard_marks_a_task_that_a_method_has_not_mastered():
     assert not scoring.unmastered(slow.assign(metric="bits_per_byte"))
 
 
+def test_tasks_that_go_by_their_specs_are_named_as_typed():
+    names = ["text(path='A.txt')", "text(path='a.txt')", "first_bit"]
+    card = card_of(own=dict.fromkeys(names, OWN), abilities=names, baselines={})
+    assert list(card_text.leaderboard_table({"mine": card.curves}, names))[3:] == names
+    assert [axes.get_title() for axes in figure(card).axes] == names
+    assert all(printed(card).count(name) == 2 for name in names)
+
+
 def test_a_card_tells_of_stale_rows_and_of_runs_that_diverged():
     own = {"a": [np.nan, 0.8, 0.8, 0.8], "b": OWN}
     card = card_of(own=own, stale={"old": "the suite has changed"}, baselines={})
