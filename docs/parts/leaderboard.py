@@ -33,7 +33,7 @@ def _separation() -> str:
         trained = [f"{row['median']:.2f}", f"{row.mastered:.0f} of {row.methods:.0f}"]
         shown = {scoring.OVERALL: 0, "text": 1}.get(name, 2)  # Text is never solved.
         spreads = [f"{row.between_methods:.2f}", f"{row.between_seeds:.2f}"]
-        return [name.capitalize(), *trained[:shown], *[""] * (2 - shown), *spreads]
+        return [card_text.heading(name), *trained[:shown], *[""] * (2 - shown), *spreads]
 
     heading = ["Ability", "Median at the training length", "Methods that master it"]
     heading += ["Spread between methods", "Between seeds"]

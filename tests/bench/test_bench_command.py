@@ -15,6 +15,7 @@ from pe_research.bench.rows import file_name, folder_of, read_rows
 from pe_research.bench.stages import Stages
 from pe_research.bench.suite import Suite, floor_of
 from pe_research.cli import main
+from pe_research.core.spec import terms
 from pe_research.errors import UsageError
 from pe_research.runs.config import shipped_folder
 from pe_research.sweep import report, run_sweep, status
@@ -212,7 +213,7 @@ def test_a_tier_is_a_suite(tier):
 def test_a_search_never_meets_the_unseen_tiers_tasks_or_seeds():
     search, unseen = Suite.read("bench_v1:search"), Suite.read("bench_v1:unseen")
     searched, held_out = (
-        {task.partition("(")[0] for task in suite.abilities.values()} for suite in (search, unseen)
+        {terms(task)[0][0] for task in suite.abilities.values()} for suite in (search, unseen)
     )
     assert len(held_out) == 4 and not searched & held_out
     assert not set(search.seeds) & set(unseen.seeds)
