@@ -77,10 +77,10 @@ CLAIMS = {
             named(base),
             at("accuracy", 50, 100, 200, 350, 500) | {"task": task},
         )
-        for task in ["even_pairs"]
-        for base, options in [
-            ("rope", "per_layer=True"),
-            ("transformer_xl", f"{_RELEASED}, clamp_right=True"),
+        for task, base, options in [
+            ("even_pairs", "rope", "per_layer=True"),
+            ("even_pairs", "transformer_xl", f"{_RELEASED}, clamp_right=True"),
+            ("bucket_sort", "rope", "per_layer=True"),
         ]
     ],
     "randomized_ablations/curves.csv": [
