@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -110,6 +111,8 @@ def _budgets(suite: Suite, rungs: int, grow: Budget) -> list[Suite]:
 
 def _refusal(suite: Suite, store: Workdir, plugins: Plugins, spec: str) -> str:
     """A plug-in that leaks the future would win. The tests check the shipped methods."""
+    # Each takes seconds, so a large space would otherwise begin with minutes of silence.
+    print(f"Checking that {spec} can run every task.", file=sys.stderr, flush=True)
     if reasons := refusals(suite, spec, store):
         return next(iter(reasons.values()))
     recipe = suite.run(spec, next(iter(suite.abilities))).recipe()

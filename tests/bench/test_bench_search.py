@@ -58,7 +58,8 @@ def test_a_search_trains_no_step_twice(tmp_path, capsys, trained, grow, steps):
     command += [f"--grow={grow}", "--workers=1"]
     assert main(command) == 0
     assert sum(len(seeds) * (stop - start) for seeds, start, stop in trained) == steps
-    said, [folder] = capsys.readouterr().out, tmp_path.glob("out/search/*")
+    (said, progress), [folder] = capsys.readouterr(), tmp_path.glob("out/search/*")
+    assert progress.index("Checking that alibi") < progress.index("Rung 1")
     refused, rungs = (pd.read_csv(folder / name) for name in ("refused.csv", "rungs.csv"))
     assert set(refused.encoding) == {"coupled+learned", "sliding_window(window=99)"}
     winner = rungs.query("rung == 2").iloc[0]
