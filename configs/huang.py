@@ -3,6 +3,7 @@
 Huang et al. 2024, arXiv 2410.02140, with the recipe of lacoco-lab/length_generalization (commit
 b39b743). Name a task as in `--config huang:majority`. Each range of 50 lengths has their 2,000 test
 examples, but exactly 40 of each length. Our runs stop on validation data, and theirs on test data.
+Our table starts truncated, and so 12% narrower. Their parity also has empty inputs.
 """
 
 import ml_collections
