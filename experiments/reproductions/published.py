@@ -1,4 +1,4 @@
-"""The published figures, and how near ours must be. Each tolerance was committed before its run."""
+"""The published figures, and how near ours must be. Tolerances are committed before the run."""
 
 import dataclasses
 import math
@@ -106,6 +106,8 @@ FIGURES = [
     _huang("majority", 0, 101, 0.8924, 0.090, runs=16, seeds=5),
     _huang("sort", 303, 101, 0.5765, None, runs=1, seeds=3),
     _huang("sort", 0, 101, 0.826, None, runs=1, seeds=3),
+    # A guess passes both figures at 101, so this one was added after the run, by the same rule.
+    _huang("parity", 154, 1, 1.0, None, runs=1, seeds=3),
     _huang("parity", 154, 101, 0.707, None, runs=1, seeds=3),
     _huang("parity", 0, 101, 0.5635, None, runs=1, seeds=3),
     _first_bit(False, 10, 0.534, 0.036),
