@@ -4,6 +4,7 @@ import gc
 import importlib.metadata
 import os
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -40,6 +41,23 @@ def _own_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["XDG_CACHE_HOME"] = str(shared / "cache")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_datasets_from_afar():
+    """A config that names a dataset would download it, on any machine that lacks it."""
+    import requests
+
+    get = requests.get
+
+    def local(url, *args, **kwargs):
+        if urlsplit(url).hostname not in ("127.0.0.1", "localhost"):
+            pytest.fail(f"This test would download {url}. Give it a stand-in.")
+        return get(url, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(requests, "get", local)
+        yield
 
 
 @pytest.fixture(autouse=True)

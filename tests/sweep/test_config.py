@@ -248,7 +248,7 @@ def test_the_config_for_language_models_resolves_on_local_text(tmp_path):
 @pytest.mark.parametrize("name", sorted(shipped_configs()))
 def test_a_shipped_config_resolves_to_a_config_of_the_same_runs(name, tmp_path):
     changes = {}  # Stand-ins for data that would be downloaded.
-    if name.startswith("fashion_mnist"):
+    if name.startswith(("fashion_mnist", "vit_scales")):
         folder = write(tmp_path, classes({"cat": 10, "dog": 10}))
         changes = {"task": f"images(path={folder!r})", "eval.examples": 2}
     if name.startswith("language_models"):
