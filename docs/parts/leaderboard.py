@@ -21,8 +21,8 @@ def _recorded(name: str = "bench_v1") -> tuple[dict[str, Any], list[str]]:
     return {spec: row.curves for spec, row in rows.items()}, list(suite.abilities)
 
 
-def _leaderboard(most: int | None = None) -> str:
-    table = card_text.leaderboard_table(*_recorded())[:most]
+def _leaderboard(most: int | None = None, suite: str = "bench_v1") -> str:
+    table = card_text.leaderboard_table(*_recorded(suite))[:most]
     return markdown.table(
         list(table), table.assign(Method="`" + table["Method"] + "`").to_numpy().tolist()
     )
@@ -50,7 +50,7 @@ def _trust() -> str:
     for tier in ("bench_v1:other_seeds", "bench_v1:wider"):
         other = scoring.boards(*_recorded(tier))[scoring.OVERALL]
         count = len(other.index.intersection(board.index))
-        found = f"{trust.rank_correlation(board, other):.2f}" if count > 2 else "Not run"
+        found = f"{trust.rank_correlation(board, other):.2f}"
         rows.append([f"The suite and `{tier}`", str(count), found])
     return markdown.table(["Between", "Methods", "Correlation"], rows)
 
@@ -60,4 +60,5 @@ PARTS: dict[str, Callable[[], str]] = {
     "leaders": lambda: _leaderboard(6),
     "separation": _separation,
     "trust": _trust,
+    "wider": lambda: _leaderboard(suite="bench_v1:wider"),
 }
