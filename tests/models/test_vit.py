@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from needs import require
+from needs import require_fashion_mnist
 from tiny import VIT, members_of
 
 from pe_research.cli import main
@@ -15,7 +15,6 @@ from pe_research.core import Context, Dims, make_key
 from pe_research.errors import UsageError
 from pe_research.sweep import run_sweep
 from pe_research.sweep.expansion import expand
-from pe_research.tasks.vision.data.originals import ORIGINALS
 from pe_research.tasks.vision.three_cell import ThreeCell
 from pe_research.training import host
 from pe_research.training.devices import DeviceBudget
@@ -175,7 +174,7 @@ def test_three_cell_needs_an_encoding(tmp_path):
 
 @pytest.mark.slow
 def test_a_vit_learns_the_real_fashion_mnist(tmp_path):
-    require(ORIGINALS["fashion_mnist"].installed.is_dir(), "needs Debian's dataset-fashion-mnist")
+    require_fashion_mnist()
     assert len({run.settings["encoding"] for run in expand("fashion_mnist").runs}) >= 6
     changes = {"seed": 0, "encoding": "learned_2d", "train.steps": 200, "train.flip": True}
     changes |= {"train.warmup_steps": 10, "eval.resolutions": 28, "eval.examples": 512}

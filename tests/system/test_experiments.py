@@ -9,12 +9,11 @@ import pandas as pd
 import pytest
 import verdicts
 from claims import CLAIMS, Claim, at, named
-from needs import require
+from needs import require_fashion_mnist
 
 from pe_research.analysis import differences
 from pe_research.runs.config import read_config
 from pe_research.sweep.expansion import expand
-from pe_research.tasks.vision.data.originals import ORIGINALS
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = sorted(path.parent for path in ROOT.glob("experiments/*/runs.csv"))
@@ -34,8 +33,7 @@ def test_verdicts_are_those_of_the_curves(name):
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_a_record_has_every_run_of_its_config(folder):
     if folder.name == "vit_scales":  # The ids of its runs depend on the images.
-        installed = ORIGINALS["fashion_mnist"].installed
-        require(installed.is_dir(), "needs Debian's dataset-fashion-mnist")
+        require_fashion_mnist()
     wanted = {run.id for run in expand(folder.name).runs}
     runs, curves = pd.read_csv(folder / "runs.csv"), pd.read_csv(folder / "curves.csv")
     assert wanted == set(runs.run_id[runs.status == "done"]) == set(curves.run_id)

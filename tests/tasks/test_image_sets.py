@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from needs import require
+from needs import DEBIAN_FASHION_MNIST, require_fashion_mnist
 from pictures import cifar_files, encoded, examples, idx_files, noise, pairs, tar, write
 
 from pe_research.errors import UsageError
@@ -24,7 +24,6 @@ from pe_research.tasks.vision.data import building
 from pe_research.tasks.vision.data.originals import ORIGINALS
 from pe_research.tasks.vision.images import Images
 
-DEBIAN = ORIGINALS["fashion_mnist"].installed
 LABELS = np.arange(60) % 10
 GREY, COLOUR = noise(60, 8, 12), noise(60, 32, 32, 3)
 IDX, CIFAR = idx_files(GREY, LABELS, 50), cifar_files(COLOUR, LABELS)
@@ -294,8 +293,8 @@ def test_a_name_with_no_set_is_refused(name, message):
 
 @pytest.mark.slow
 def test_the_real_fashion_mnist(monkeypatch, server, tfds):
-    require(DEBIAN.is_dir(), "needs Debian's dataset-fashion-mnist")
-    installed = dataclasses.replace(ORIGINALS["fashion_mnist"], installed=DEBIAN)
+    require_fashion_mnist()
+    installed = dataclasses.replace(ORIGINALS["fashion_mnist"], installed=DEBIAN_FASHION_MNIST)
     monkeypatch.setitem(ORIGINALS, "fashion_mnist", installed)
     task = Images(tfds="fashion_mnist")
     streams = {s: examples(task, s, shape=(28, 28)) for s in ("train", "validation", "test")}
